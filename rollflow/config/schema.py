@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 from rollflow.config.table import Amount, Count, Indices, Name, NonNegative, Positive, Seconds, Share, Table, Text
 from rollflow.config.training_tables import DataConfig, TrainingConfig, WarmStartConfig
 from rollflow.config.values import check_store, check_url, check_variable
+from rollflow.config.vllm_table import VllmConfig
 
 Provider = Literal["prime", "openrouter", "openai", "anthropic", "minimax", "deepseek", "glm", "local", "vllm"]
 
@@ -28,6 +29,7 @@ class ModelConfig(Table):
     """What samples local models. `auto` is vLLM where it is installed and there is a GPU."""
     vllm_args: list[str] = []
     """More arguments for `vllm serve`."""
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
     tokenizer_model: Text | None = None
     """Where the tokenizer comes from, if not from the model."""
     renderer: Text = "auto"

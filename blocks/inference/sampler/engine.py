@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -21,8 +22,9 @@ _log = logging.getLogger(__name__)
 
 
 class Sampler:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, notice: Callable[[str], None] = _log.warning) -> None:
         """The model's weights must not change while the sampler is open; the sampler never changes them."""
+        self._notice = notice
         self._adapters: dict[str, Adapter] = {}
         self._unfinished: set[Row] = set()
         self._arrived: list[Row] = []
@@ -77,7 +79,7 @@ class Sampler:
     def _serve(self, model: Any) -> None:
         if not self._wait(idle=True):
             return
-        fast, general = _fast_path(model), FixedBatches(model)
+        fast, general = _fast_path(model, self._notice), FixedBatches(model)
         paths = [fast, general] if fast else [general]
         while self._wait(idle=not any(path.busy for path in paths)):
             self._route(model, fast, general)
@@ -110,12 +112,12 @@ class Sampler:
                 (fast if fast and fast.accepts(row) else general).add(row)
 
 
-def _fast_path(model: Any) -> ContinuousBatch | None:
+def _fast_path(model: Any, notice: Callable[[str], None]) -> ContinuousBatch | None:
     try:
         return ContinuousBatch(model)
     except Exception as error:  # Whatever stops an unknown architecture here, its own forward pass still works.
         reason = str(error).partition("\n")[0] or type(error).__name__
-        _log.warning("%s is sampled in fixed batches, more slowly: %s.", type(model).__name__, reason)
+        notice(f"{type(model).__name__} is sampled in fixed batches, more slowly: {reason}.")
         return None
 
 

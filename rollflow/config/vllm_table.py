@@ -1,0 +1,5 @@
+from rollflow.config.table import Table
+
+
+class VllmConfig(Table):
+    """Where vLLM runs, when it samples."""
