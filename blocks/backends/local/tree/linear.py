@@ -1,4 +1,4 @@
-"""Frozen linear layers and their LoRA, faster in float32 on a CPU. Everywhere else they run as they are."""
+"""Frozen linear layers and their LoRA, faster in float32 on a CPU and in bfloat16 on a GPU."""
 
 import os
 from typing import Any
@@ -14,8 +14,6 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 def speed_up_linear_layers(model: nn.Module) -> None:
     """Changes only how layers compute: parameters, their names and what is saved stay as peft made them."""
-    if not torch.backends.mkldnn.is_available():
-        return
     for module in model.modules():
         if type(module) is lora.Linear and _is_plain_lora(module):
             module.__class__ = _LoraLinear
@@ -33,9 +31,8 @@ def _is_plain_lora(layer: lora.Linear) -> bool:
 
 
 def _suits(inputs: Tensor) -> bool:
-    return (
-        inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() > 0 and not torch.is_autocast_enabled("cpu")
-    )
+    is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_plain and inputs.numel() > 0 and torch.backends.mkldnn.is_available()
 
 
 class _FrozenLinear(nn.Linear):
@@ -47,10 +44,14 @@ class _FrozenLinear(nn.Linear):
 
 class _LoraLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.disable_adapters or self.merged or args or kwargs or not _suits(x):
+        under_autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+        if self.disable_adapters or self.merged or args or kwargs or not (under_autocast or _suits(x)):
             return super().forward(x, *args, **kwargs)
         name, base = self.active_adapters[0], self.base_layer
         down, up = self.lora_A[name].weight, self.lora_B[name].weight
+        if under_autocast:  # peft would widen the input to float32, only for autocast to narrow it again.
+            rows = x.flatten(0, -2)
+            return base(rows).addmm(rows @ down.T, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
         return _Product.apply(x, base.weight, base.bias, down, up, self.scaling[name])
 
 

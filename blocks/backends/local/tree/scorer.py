@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from blocks.backends.local.tree.attention import Layout, tree_attention
+from blocks.backends.local.tree.attention import TREE_ATTENTION, Layout
 from blocks.backends.local.tree.forest import flat_passes, fold, tree_passes
 from blocks.backends.local.tree.head import Head, Scores, Targets, TokenLoss, score
+from blocks.backends.local.tree.recurrent import GRID, along_segments, missing_kernels, mixers_of
 from blocks.backends.local.tree.support import longest_exact_row, obstacle
 from rollflow.errors import first_line
 
@@ -19,6 +20,8 @@ from rollflow.errors import first_line
 _PASS_TOKENS = {"cpu": 2048, "cuda": 16_384}
 # The relative difference that the self-check takes for rounding.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# A pass whose checkpointed activations would take more of the GPU than this keeps them in host memory.
+OFFLOAD_SHARE = 0.125
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ class Scorer:
         self._device: torch.device = model.device
         self._head, self._own_logits = Head.of(model), False
         self._share, self._checked = share_prefixes, False
-        self._longest_exact = longest_exact_row(model.config)
+        self._mixers = mixers_of(model)
+        self._windows: set[int | None] = set()
+        """Those that the model has told its attention of."""
 
     def passes(
         self, rows: Sequence[Prediction], max_tokens: int | None, max_rows: int | None
@@ -51,11 +56,12 @@ class Scorer:
         """The rows of each pass, and whether they go as a forest."""
         self._check_once()
         inputs = [row.inputs for row in rows]
-        folds = [self._share and len(row) <= self._longest_exact for row in inputs]
+        longest = longest_exact_row(self._model.config, self._windows)
+        folds = [self._share and len(row) <= longest for row in inputs]
         if self._share and not all(folds):
             self._notice(
-                f"Rows over {self._longest_exact} tokens do not share prefixes: the model's attention changes "
-                "beyond that length (a sliding window, chunks or rescaled positions). They train as separate rows."
+                f"Rows over {longest} tokens do not share prefixes: the model's attention changes beyond "
+                "that length, in a way that trees do not follow. They train as separate rows."
             )
         default = _PASS_TOKENS[self._device.type]
         # A tree of long rows shares nothing unless a pass has room for more than one of them.
@@ -67,9 +73,8 @@ class Scorer:
 
     def run(self, rows: Sequence[Prediction], as_tree: bool, loss: TokenLoss, with_entropy: bool) -> Scores:
         """One pass, with its backward pass unless gradients are off. Targets are in the order of the rows."""
-        with tree_attention(self._model) if as_tree else nullcontext():
+        with self._states([row.inputs for row in rows], as_tree) as (states, paths):
             with self._autocast():
-                states, paths = self._states([row.inputs for row in rows], as_tree)
                 sources = [path[at - 1] for row, path in zip(rows, paths, strict=True) for at in row.positions]
                 targets = Targets(
                     self._tensor(sources),
@@ -81,24 +86,44 @@ class Scorer:
                 states.backward(scores.gradient)
         return scores
 
-    def _states(self, rows: list[list[int]], as_tree: bool) -> tuple[Tensor, Sequence[Sequence[int]]]:
-        """What the head takes, and for each row the index there of each of its tokens."""
-        if as_tree:
-            forest = fold(rows)
-            paths = forest.paths
-            inputs = {
-                "input_ids": self._tensor([forest.ids]),
-                "position_ids": self._tensor([forest.depths]),
-                "tree_layout": Layout(forest, self._device),
-            }
-        else:
+    @contextmanager
+    def _states(self, rows: list[list[int]], as_tree: bool) -> Iterator[tuple[Tensor, Sequence[Sequence[int]]]]:
+        """What the head takes, and for each row the index there of each of its tokens.
+
+        The backward pass belongs inside, since gradient checkpointing runs the layers again.
+        """
+        if not as_tree:
             # Padding follows every real token, so a causal model needs no mask for it.
             width = max(map(len, rows))
             paths = [range(at * width, (at + 1) * width) for at in range(len(rows))]
-            inputs = {"input_ids": self._tensor([row + [0] * (width - len(row)) for row in rows])}
-        if self._own_logits:
-            return self._forward(lambda: self._model(**inputs, use_cache=False).logits).flatten(0, 1), paths
-        return self._forward(lambda: self._model.base_model(**inputs, use_cache=False)[0]).flatten(0, 1), paths
+            yield self._compute(self._tensor([row + [0] * (width - len(row)) for row in rows])), paths
+            return
+        layout = Layout(forest := fold(rows))
+        config = self._model.config.get_text_config()
+        own, config._attn_implementation = config._attn_implementation, TREE_ATTENTION
+        try:
+            with along_segments(self._mixers, forest, self._device):
+                ids, depths = self._tensor([forest.ids]), self._tensor([forest.depths])
+                yield self._compute(ids, position_ids=depths, tree_layout=layout), forest.paths
+        finally:
+            config._attn_implementation = own
+        self._windows |= layout.masks.keys()
+
+    def _compute(self, ids: Tensor, **inputs: Any) -> Tensor:
+        model = self._model if self._own_logits else self._model.base_model
+        offload = self._offloads(ids.numel())
+        with self._autocast(), torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else nullcontext():
+            return self._forward(lambda: model(input_ids=ids, use_cache=False, **inputs)[0]).flatten(0, 1)
+
+    def _offloads(self, tokens: int) -> bool:
+        if self._device.type != "cuda" or not (torch.is_grad_enabled() and self._model.is_gradient_checkpointing):
+            return False
+        config = self._model.config.get_text_config()
+        checkpoints = tokens * config.num_hidden_layers * config.hidden_size * self._model.dtype.itemsize
+        if checkpoints <= OFFLOAD_SHARE * torch.cuda.get_device_properties(self._device).total_memory:
+            return False
+        self._notice("Long rows keep their checkpointed activations in host memory, which is slower.")
+        return True
 
     def _forward(self, compute: Callable[[], Tensor]) -> Tensor:
         """Every call of the model goes through here, for a subclass that must first fetch the weights."""
@@ -113,14 +138,16 @@ class Scorer:
         self._checked = True
         # Resuming runs the check at another step than the unbroken run did, so it must leave no trace.
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            # FlexAttention has other kernels for short inputs, so on a GPU the probe spans several blocks.
-            stretch = max(1, int(min(192, self._longest_exact)) // 6) if self._device.type == "cuda" else 1
-            rows = _probe_rows(self._head.width, stretch)
+            if advice := missing_kernels(self._mixers, self._device):
+                self._notice(advice)
+            # Long enough to hand a recurrent state on, and on a GPU to span several blocks of the mask.
+            length = 3 * GRID[self._device.type] if self._mixers or self._device.type == "cuda" else 6
+            rows = _probe_rows(self._head.width, max(1, int(min(length, longest_exact_row(self._model.config))) // 6))
             if fault := self._fault_of(lambda: self._head_difference(rows[0][:8]), _TOLERANCE[self._dtype] / 10):
                 self._head, self._own_logits = Head(lambda logits: logits, self._head.width), True
                 self._notice(f"Logits are computed at every position, which takes more memory: {fault}.")
             if self._share and (
-                fault := obstacle(self._model)
+                fault := obstacle(self._model, bool(self._mixers))
                 or self._fault_of(lambda: self._tree_difference(rows), _TOLERANCE[self._dtype])
             ):
                 self._share = False
@@ -141,9 +168,10 @@ class Scorer:
 
     @torch.no_grad()
     def _head_difference(self, row: list[int]) -> float:
+        ids = self._tensor([row])
         with self._autocast():
-            expected = self._forward(lambda: self._model(input_ids=self._tensor([row]), use_cache=False).logits)[0]
-            return _difference(self._head.logits(self._states([row], False)[0]), expected)
+            expected = self._forward(lambda: self._model(input_ids=ids, use_cache=False).logits)[0]
+            return _difference(self._head.logits(self._compute(ids)), expected)
 
     @torch.enable_grad()
     def _tree_difference(self, rows: list[list[int]]) -> float:
@@ -152,10 +180,8 @@ class Scorer:
         embedding = self._model.get_input_embeddings().weight
         earliest = [p for p in self._model.parameters() if p.requires_grad and p is not embedding][:8]
         for as_tree in (False, True):
-            with tree_attention(self._model) if as_tree else nullcontext():
-                with self._autocast():
-                    states, paths = self._states(rows, as_tree)
-                states = states[[path[at] for row, path in zip(rows, paths, strict=True) for at in range(len(row))]]
+            with self._states(rows, as_tree) as (nodes, paths):
+                states = nodes[[path[at] for row, path in zip(rows, paths, strict=True) for at in range(len(row))]]
                 direction = torch.arange(states.numel(), device=self._device).view_as(states).sin()
                 gradients = self._gradients((states * direction).sum(), earliest)
             results.append((states.detach(), torch.cat([gradient.flatten() for gradient in gradients])))

@@ -1,15 +1,18 @@
 """What a model's configuration says about whether trees give the same result as separate rows."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
-_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "mlp", "moe"}
+_STATEFUL_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: Any, has_mixers: bool) -> str | None:
     """Why the model cannot take trees at all."""
     config = model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - _PLAIN_LAYERS - (_STATEFUL_LAYERS if has_mixers else set()):
         return f"it has {' and '.join(sorted(others))} layers"
     if getattr(config, "alibi", False):
         return "it uses ALiBi"
@@ -20,11 +23,16 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def longest_exact_row(config: Any) -> float:
-    """The length up to which attention is plainly causal. A short self-check cannot see these limits."""
+def longest_exact_row(config: Any, followed: Collection[int | None] | None = None) -> float:
+    """The length up to which trees attend as the model does. A short self-check cannot see these limits.
+
+    A sliding window is no limit once it is among those `followed`: some models put theirs only in their own mask.
+    """
     config = config.get_text_config()
     kinds = getattr(config, "layer_types", None)
-    windows = {"sliding_window": "sliding_attention", "attention_chunk_size": "chunked_attention"}
+    windows = {"attention_chunk_size": "chunked_attention"}
+    if followed is not None and getattr(config, "sliding_window", None) not in followed:
+        windows["sliding_window"] = "sliding_attention"
     limits = [getattr(config, key, None) for key, kind in windows.items() if not kinds or kind in kinds]
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blocks.backends.local.tree import attention
+from blocks.backends.local.tree import tiles
 from blocks.backends.local.tree.head import Head
 from rollflow.errors import BadInput
 from tests.support.trainer import assert_exact, count_tokens, make_trainer, save_model
@@ -15,7 +15,8 @@ from tests.support.trainer import assert_exact, count_tokens, make_trainer, save
         ("cohere", {"logit_scale": 0.3}),
         ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.5}),
         ("gemma2", {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
-        ("mistral", {"sliding_window": 64}),
+        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "sliding_window": 8}),
+        ("mistral", {"sliding_window": 16}),
         ("llama", {"attention_dropout": 0.5}),
     ],
 )
@@ -26,10 +27,7 @@ def test_exact_as_trees(tmp_path, model_type, settings):
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("mistral", {"sliding_window": 16}, "Rows over 16 tokens"),
-        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0}, "caps or biases"),
         ("bloom", {}, "separate rows"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     ],
 )
 def test_exact_as_separate_rows(tmp_path, model_type, settings, reason):
@@ -63,14 +61,14 @@ def test_the_self_check_finds_mixing_that_the_configuration_hides(tmp_path):
 
 @pytest.mark.parametrize("fault", ["raises", "wrong gradient", "not a number"])
 def test_a_broken_kernel_is_not_used(tmp_path, monkeypatch, fault):
-    real = attention._flash_backward
+    real = tiles._flash_backward
 
     def broken(*args, **kwargs):
         if fault == "raises":
             raise RuntimeError("no compiler")
         return [part * (2 if fault == "wrong gradient" else torch.nan) for part in real(*args, **kwargs)]
 
-    monkeypatch.setattr(attention, "_flash_backward", broken)
+    monkeypatch.setattr(tiles, "_flash_backward", broken)
     notices = []
     assert_exact(make_trainer(save_model(tmp_path, "llama"), notices))
     assert len(notices) == 1 and "self-check" in notices[0]

@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_mask, flex_attention
+from torch.nn.attention.flex_attention import create_mask
 
+from blocks.backends.local.tree import flex
 from blocks.backends.local.tree.attention import Layout, _attend
 from blocks.backends.local.tree.forest import flat_passes, fold, tree_passes
 
@@ -65,30 +66,59 @@ def long_forest():
     return fold([[0] * 400, [0] * 300 + [1] * 170, [0] * 140 + [2] * 150, [0] * 140 + [2] * 9 + [3] * 30, [4] * 131])
 
 
-def test_the_flex_mask_lists_exactly_the_blocks_with_an_ancestor(long_forest):
-    mask, sees = Layout(long_forest, torch.device("cpu")).block_mask, ancestry(long_forest)
-    assert torch.equal(create_mask(mask.mask_mod, 1, 1, *sees.shape, device="cpu")[0, 0], sees)
+def seen_within(forest, window):
+    depths = torch.tensor(forest.depths)
+    return ancestry(forest) & (depths[:, None] - depths < (window or len(depths)))
+
+
+@pytest.mark.parametrize("window", [None, 5, 260])
+def test_the_flex_mask_skips_no_block_with_an_ancestor_and_unmasks_only_whole_ones(long_forest, window):
+    mask, sees = flex.mask(long_forest, window, torch.device("cpu")), seen_within(long_forest, window)
     count = mask.kv_num_blocks.shape[-1]
-    cells = torch.nn.functional.pad(sees, (0, -len(sees) % 128) * 2).view(count, 128, count, 128).sum((1, 3))
-    assert (cells == 128**2).any() and (cells == 0).tril().any()
+    sees = torch.block_diag(sees, torch.eye(count * 128 - len(sees), dtype=torch.bool))
+    assert torch.equal(create_mask(mask.mask_mod, 1, 1, *sees.shape, device="cpu")[0, 0], sees)
+    cells = sees.view(count, 128, count, 128).sum((1, 3))
+    assert (cells == 0).tril().any() and (window == 5 or (cells == 128**2).any())
     for query in range(count):
         partial = mask.kv_indices[0, 0, query, : mask.kv_num_blocks[0, 0, query]].tolist()
         full = mask.full_kv_indices[0, 0, query, : mask.full_kv_num_blocks[0, 0, query]].tolist()
-        assert partial == [key for key in range(count) if 0 < cells[query, key] < 128**2]
+        needed = [key for key in range(count) if 0 < cells[query, key] < 128**2]
         assert full == [key for key in range(count) if cells[query, key] == 128**2]
+        # A window is judged by each block's extreme depths, which may list a block in vain.
+        assert set(partial) >= set(needed) and not set(partial) & set(full) if window else partial == needed
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_both_kernels_equal_attention_under_a_dense_mask(long_forest):
+@pytest.mark.parametrize(
+    ("window", "cap", "has_sinks", "value_width"),
+    [
+        (None, None, False, 16),
+        (150, None, True, 16),
+        (3, 1.5, True, 16),
+        (None, 1.5, False, 16),
+        (None, None, False, 8),
+    ],
+)
+def test_both_kernels_equal_attention_under_a_dense_mask(long_forest, monkeypatch, window, cap, has_sinks, value_width):
     torch.manual_seed(0)
-    layout = Layout(long_forest, torch.device("cpu"))
-    inputs = [torch.randn(1, heads, len(long_forest.ids), 16, requires_grad=True) for heads in (4, 2, 2)]
-    dense = torch.nn.functional.scaled_dot_product_attention(*inputs, ancestry(long_forest), scale=0.3, enable_gqa=True)
-    segments = _attend(None, *inputs, None, tree_layout=layout, scaling=0.3)[0].transpose(1, 2)
-    torch.testing.assert_close(segments, dense)
-    direction = torch.randn_like(dense)
-    gradients = [torch.autograd.grad(output, inputs, direction) for output in (segments, dense)]
+    shapes = ((4, 16), (2, 16), (2, value_width))
+    query, key, value = heads = [torch.randn(1, h, len(long_forest.ids), w, requires_grad=True) for h, w in shapes]
+    sinks = torch.randn(4, requires_grad=True) if has_sinks else None
+    scores = query @ key.repeat_interleave(2, 1).mT * 0.3
+    scores = ((scores / cap).tanh() * cap if cap else scores).masked_fill(~seen_within(long_forest, window), -torch.inf)
+    extra = (sinks if has_sinks else torch.full([4], -torch.inf))[None, :, None, None].expand(*scores.shape[:3], 1)
+    dense = torch.cat([scores, extra], -1).softmax(-1)[..., :-1] @ value.repeat_interleave(2, 1)
+
+    options = {"scaling": 0.3, "sliding_window": window, "softcap": cap, "s_aux": sinks}
+    tiled = _attend(None, *heads, None, tree_layout=Layout(long_forest), **options)[0].transpose(1, 2)
+    torch.testing.assert_close(tiled, dense)
+    direction, inputs = torch.randn_like(dense), [*heads, sinks] if has_sinks else heads
+    gradients = [torch.autograd.grad(output, inputs, direction) for output in (tiled, dense)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-    # On a CPU, FlexAttention has no backward pass.
-    flex = flex_attention(*(x.detach() for x in inputs), block_mask=layout.block_mask, scale=0.3, enable_gqa=True)
-    torch.testing.assert_close(flex, dense)
+
+    # On a CPU, FlexAttention has no backward pass, and gives the log-sum-exp only uncompiled.
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(flex, "_kernel", flex._kernel.__wrapped__)
+    with torch.no_grad():
+        mask = flex.mask(long_forest, window, torch.device("cpu"))
+        torch.testing.assert_close(flex.attend(*(part.detach() for part in heads), mask, 0.3, cap, sinks), dense)

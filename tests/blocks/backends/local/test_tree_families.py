@@ -1,0 +1,58 @@
+"""Windows, sinks and recurrent states cross a tree as they cross each row."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blocks.backends.local.tree import recurrent
+from blocks.backends.local.tree.forest import fold
+from blocks.backends.trainer import PolicyLoss
+from tests.support.families import FAMILIES, save_family
+from tests.support.trainer import assert_exact, branching_samples, count_tokens, make_trainer, save_model
+
+
+@pytest.fixture(autouse=True)
+def fine_grid(monkeypatch):
+    """So that these short rows hand states on, at forks and between them."""
+    monkeypatch.setitem(recurrent.GRID, "cpu", 4)
+    monkeypatch.setattr(recurrent, "_LONGEST_REFERENCE_CALL", 12)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_exact_as_trees_with_lora_and_in_full(tmp_path, family):
+    save_family(tmp_path, family)
+    assert_exact(make_trainer(tmp_path, lora_rank=0))
+    trainer = make_trainer(tmp_path, gradient_checkpointing=True)
+    assert_exact(trainer, PolicyLoss(kl_beta=0.1))
+    passes, samples = count_tokens(trainer), branching_samples()
+    trainer.forward(samples)
+    assert sum(passes) < 0.7 * sum(len(sample.ids) for sample in samples)
+
+
+def test_a_convolution_is_exact_as_trees(tmp_path):
+    assert_exact(make_trainer(save_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])))
+
+
+def test_the_self_check_finds_a_state_that_is_not_handed_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrent._Cache, "get_recurrent_state", lambda *_, **__: None)
+    notices = []
+    assert_exact(make_trainer(save_family(tmp_path, "qwen3_5"), notices))
+    assert len(notices) == 1 and "differs" in notices[0]
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=10), st.integers(2, 4))
+def test_each_node_follows_its_own_ancestors_and_no_call_has_one_token(rows, grid):
+    def running_sum(tokens, cache):
+        assert tokens.shape[1] > 1
+        before = cache.get_recurrent_state(0)
+        sums = tokens.cumsum(1) + (0 if before is None else before[:, None])
+        cache.update_recurrent_state(sums[:, -1], 0)
+        return sums
+
+    forest = fold(rows)
+    values = torch.arange(1, len(forest.ids) + 1) ** 3
+    plan = recurrent._plan(forest, grid, 3 * grid, torch.device("cpu"))
+    found = recurrent._forward(running_sum, *plan, values[None, :, None]).flatten()
+    for path in forest.paths:
+        assert torch.equal(found[path], values[path].cumsum(0))
