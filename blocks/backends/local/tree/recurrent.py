@@ -3,14 +3,15 @@
 A layer's own forward pass runs on one segment of a path at a time, from the state that the segment above it left.
 """
 
+import copy
 import inspect
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
@@ -36,15 +37,14 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
 
 
 def missing_kernels(mixers: list[nn.Module], device: torch.device) -> str | None:
-    if not _suit_fla(mixers, device) or find_spec("fla"):
-        return None
-    return "Linear attention runs on transformers' slow reference kernel. Run: pip install 'rollflow[gpu]'"
+    if device.type == "cuda" and _have_delta_rule(mixers) and not find_spec("fla"):
+        return "Linear attention runs on transformers' slow reference kernel. Run: pip install 'rollflow[gpu]'"
+    return None
 
 
-def _suit_fla(mixers: list[nn.Module], device: torch.device) -> bool:
-    """Whether transformers takes their kernels from flash-linear-attention, where that is installed."""
-    names = (name for mixer in mixers[:1] for name in vars(sys.modules[type(mixer).__module__]))
-    return device.type == "cuda" and any("delta_rule" in name for name in names)
+def _have_delta_rule(mixers: list[nn.Module]) -> bool:
+    """On a GPU, transformers takes that kernel from flash-linear-attention, where it is installed."""
+    return any("delta_rule" in name for mixer in mixers[:1] for name in vars(sys.modules[type(mixer).__module__]))
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,20 @@ class _Call:
 
     ends: list[int]
     origins: list[int]
-    """The segments above them. None for segments that begin a row."""
+    """The segments above them. Empty for segments that begin a row."""
     width: int
 
 
 @contextmanager
 def along_segments(mixers: list[nn.Module], forest: Forest, device: torch.device) -> Iterator[None]:
     if mixers:
-        is_fused = _suit_fla(mixers, device) and find_spec("fla")
-        plan = _plan(forest, GRID[device.type], len(forest.ids) if is_fused else _LONGEST_REFERENCE_CALL, device)
+        grid, has_delta_rule = GRID[device.type], _have_delta_rule(mixers)
+        is_fused = has_delta_rule and device.type == "cuda" and find_spec("fla")
+        plan = _plan(forest, grid, len(forest.ids) if is_fused else _LONGEST_REFERENCE_CALL, device)
+        # The reference kernel pads each call to whole chunks.
+        options = {"chunk_size": grid} if has_delta_rule and not is_fused else {}
         for mixer in mixers:
-            mixer.forward = partial(_forward, mixer.forward, *plan)
+            mixer.forward = partial(_forward, mixer, *plan, **options)
     try:
         yield
     finally:
@@ -98,19 +101,35 @@ def _plan(forest: Forest, grid: int, longest: int, device: torch.device) -> tupl
 
 
 def _forward(
-    own: Callable[..., Tensor], calls: list[_Call], read: Tensor, outputs: Tensor, hidden_states: Tensor, **options: Any
+    mixer: Any, calls: list[_Call], read: Tensor, outputs: Tensor, hidden_states: Tensor, **options: Any
 ) -> Tensor:
     options = {name: value for name, value in options.items() if name not in ("tree_layout", "attention_mask", "cache")}
+
+    def by_call(nodes: Tensor) -> list[Tensor]:
+        parts = nodes[0].index_select(0, read).split([len(call.ends) * call.width for call in calls])
+        return [part.view(len(call.ends), call.width, -1) for call, part in zip(calls, parts, strict=True)]
+
+    # The projections in and out see each node alone, so they run once for the whole forest.
+    inputs, stateful = by_call(hidden_states), copy.copy(mixer)
+    index_of = {id(tokens): index for index, tokens in enumerate(inputs)}
+    projected = cache(lambda layer: by_call(layer(hidden_states)))
+
+    def project_in(layer: nn.Module, tokens: Tensor) -> Tensor:
+        return projected(layer)[index_of[id(tokens)]] if id(tokens) in index_of else layer(tokens)
+
+    ahead = {name: partial(project_in, layer) for name, layer in mixer.named_children() if name.startswith("in_proj")}
+    stateful._modules = mixer._modules | ahead | {"out_proj": lambda tokens: tokens}
+
     states: dict[int, State] = {}
     found = []
-    inputs = hidden_states[0].index_select(0, read).split([len(call.ends) * call.width for call in calls])
     for call, tokens in zip(calls, inputs, strict=True):
         above = [states[origin] for origin in call.origins]
-        cache = _Cache({name: torch.stack([state[name] for state in above]) for name in above[0]} if above else {})
-        found.append(own(tokens.view(len(call.ends), call.width, -1), cache=cache, **options).flatten(0, 1))
-        for end, *parts in zip(call.ends, *(part.unbind() for part in cache.left.values()), strict=True):
-            states[end] = dict(zip(cache.left, parts, strict=True))
-    return torch.cat(found).index_select(0, outputs)[None]
+        past = _Cache({name: torch.stack([state[name] for state in above]) for name in above[0]} if above else {})
+        found.append(type(mixer).forward(stateful, tokens, cache=past, **options).flatten(0, 1))
+        for end, *parts in zip(call.ends, *(part.unbind() for part in past.left.values()), strict=True):
+            states[end] = dict(zip(past.left, parts, strict=True))
+    nodes = torch.cat(found).index_select(0, outputs)[None]
+    return mixer.out_proj(nodes) if hasattr(mixer, "out_proj") else nodes
 
 
 class _Cache:

@@ -41,18 +41,20 @@ def test_the_self_check_finds_a_state_that_is_not_handed_on(tmp_path, monkeypatc
     assert len(notices) == 1 and "differs" in notices[0]
 
 
-@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=10), st.integers(2, 4))
-def test_each_node_follows_its_own_ancestors_and_no_call_has_one_token(rows, grid):
-    def running_sum(tokens, cache):
+class RunningSum(torch.nn.Module):
+    def forward(self, tokens, cache):
         assert tokens.shape[1] > 1
         before = cache.get_recurrent_state(0)
         sums = tokens.cumsum(1) + (0 if before is None else before[:, None])
         cache.update_recurrent_state(sums[:, -1], 0)
         return sums
 
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=10), st.integers(2, 4))
+def test_each_node_follows_its_own_ancestors_and_no_call_has_one_token(rows, grid):
     forest = fold(rows)
     values = torch.arange(1, len(forest.ids) + 1) ** 3
     plan = recurrent._plan(forest, grid, 3 * grid, torch.device("cpu"))
-    found = recurrent._forward(running_sum, *plan, values[None, :, None]).flatten()
+    found = recurrent._forward(RunningSum(), *plan, values[None, :, None]).flatten()
     for path in forest.paths:
         assert torch.equal(found[path], values[path].cumsum(0))
