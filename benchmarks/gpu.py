@@ -1,6 +1,6 @@
 """Checks and times training and sampling on random models of today's families. Needs no network.
 
-python benchmarks/gpu.py [--size full|small|tiny] [--only FAMILY ...] [--parts training sampling]
+python benchmarks/gpu.py [--size full|small|tiny] [--only FAMILY ...] [--parts training memory sampling]
 
 The status is 1 if anything falls back to a slower path, or gives another result than the model's own forward pass.
 """
@@ -20,6 +20,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -32,7 +33,10 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast, logging
 from tree_training import RANK, our_step, row, trl_step
 from trl import SFTConfig, SFTTrainer
 
+from blocks.backends.local.memory.peak import Training
+from blocks.backends.local.memory.shape import Shape
 from blocks.backends.local.trainer import LocalTrainer
+from blocks.backends.local.tree import scorer
 from blocks.inference.sampler.adapters import sharing_copy
 from blocks.inference.sampler.engine import Sampler
 from blocks.inference.sampler.requests import SampleRequest
@@ -164,6 +168,28 @@ def training(trial: Trial) -> None:
     trial.say(f"an optimiser step takes the loss from {losses[0]:.4f} to {after:.4f}", after < losses[0])
 
 
+def memory(trial: Trial) -> None:
+    """Of one long row, beside the dry run's estimate. Then again with its checkpoints in host memory."""
+    if not ON_GPU:
+        return
+    trainer, length = trial.trainer(share=True), 32_768
+    rows, card = [row(trial.tokens(length - 2048), trial.tokens(2048))], torch.cuda.mem_get_info()[1]
+    planned = Training(Shape.of(trial.model.config), "cuda", card, 2, length, RANK, True, length)
+
+    def measured() -> tuple[int, torch.Tensor]:
+        torch.cuda.reset_peak_memory_stats()
+        found = gradient(trainer, rows)
+        return torch.cuda.max_memory_allocated(), found
+
+    (peak, expected), estimate = measured(), planned.weights() + planned.activations()
+    text = f"memory for {length:,} tokens: {peak / 2**30:.1f} GiB, estimated {estimate / 2**30:.1f}"
+    trial.say(f"{text} (weights {planned.weights() / 2**30:.1f})", abs(estimate / peak - 1) < 0.25)
+    with patch.object(scorer, "OFFLOAD_SHARE", 0), patch.object(trainer._scorer, "_notice"):
+        lower, found = measured()
+    text = f"offloaded: {lower / 2**30:.1f} GiB, gradient off by {distance(found, expected):.1e}"
+    trial.say(text, lower < peak and distance(found, expected) < 0.05)
+
+
 def episodes(trial: Trial, complete: Callable[..., list[list[int]]]) -> None:
     """Two tasks, four attempts at each, eight turns."""
     scale = trial.size.token_scale
@@ -209,7 +235,7 @@ def sampling(trial: Trial) -> None:
 
 
 def main() -> int:
-    parts = {"training": training, "sampling": sampling}
+    parts = {"training": training, "memory": memory, "sampling": sampling}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="full" if ON_GPU else "small")
     parser.add_argument("--only", nargs="+", choices=FAMILIES, default=[*FAMILIES])

@@ -52,7 +52,7 @@ FAMILIES: dict[str, tuple[str, tuple[int, ...], dict[str, Any], list[str]]] = {
 }
 
 
-def random_model(family: str, size: Size, device: str, dtype: torch.dtype) -> Any:
+def config_of(family: str, size: Size) -> Any:
     model_type, shape, more, before_full = FAMILIES[family]
     settings = dict(zip(_KEYS, shape, strict=True)) | more
     if size.width:
@@ -61,9 +61,13 @@ def random_model(family: str, size: Size, device: str, dtype: torch.dtype) -> An
         period = [*before_full[: size.layers - 1], "full_attention"]
         settings["layer_types"] = (period * size.layers)[: size.layers]
     settings |= {"num_hidden_layers": size.layers, "bos_token_id": None, "eos_token_id": 2, "pad_token_id": None}
+    return AutoConfig.for_model(model_type, **settings)
+
+
+def random_model(family: str, size: Size, device: str, dtype: torch.dtype) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(config_of(family, size), dtype=dtype)
     for name, parameter in model.named_parameters():
         # As initialised, a state forgets within a few tokens and a sink weighs little: faults would not show.
         if name.endswith("A_log"):

@@ -28,3 +28,5 @@ class DistributedConfig(Table):
     """Machines that train, counting the one that runs the stage. The others run `rollflow join`."""
     address: Annotated[str, AfterValidator(lambda text: parse_address(text) and text)] | None = None
     """`HOST:PORT` on the machine that runs the stage, where the others join it."""
+    gpu_memory: Positive | None = None
+    """Gigabytes of each GPU, for a dry run's [memory estimate](memory.md) from another machine. Default: this one's."""

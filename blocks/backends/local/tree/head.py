@@ -7,10 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from blocks.backends.local.tree.budget import CHUNK_LOGITS
 from blocks.backends.losses import TokenLoss
-
-# Logits held at once.
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def score(head: Head, states: Tensor, targets: Targets, loss: TokenLoss, with_en
     logprobs = torch.empty(len(targets.ids), device=states.device)
     entropies = torch.empty_like(logprobs) if with_entropy else None
     gradient = torch.zeros_like(states) if states.requires_grad else None
-    size = max(1, _CHUNK_LOGITS[states.device.type] // head.width)
+    size = max(1, CHUNK_LOGITS[states.device.type] // head.width)
     for start in range(0, len(keys), size):
         chunk = slice(start, start + size)
         chosen = ((distribution_of >= start) & (distribution_of < start + size)).nonzero().squeeze(1)

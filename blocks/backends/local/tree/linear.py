@@ -1,4 +1,4 @@
-"""Frozen linear layers and their LoRA, faster in float32 on a CPU and in bfloat16 on a GPU."""
+"""Frozen linear layers and their LoRA, faster in float32 on a CPU and under autocast."""
 
 import os
 from typing import Any
@@ -44,7 +44,7 @@ class _FrozenLinear(nn.Linear):
 
 class _LoraLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        under_autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+        under_autocast = torch.is_autocast_enabled(x.device.type)
         if self.disable_adapters or self.merged or args or kwargs or not (under_autocast or _suits(x)):
             return super().forward(x, *args, **kwargs)
         name, base = self.active_adapters[0], self.base_layer

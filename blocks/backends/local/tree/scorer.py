@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 
 from blocks.backends.local.tree.attention import TREE_ATTENTION, Layout
+from blocks.backends.local.tree.budget import OFFLOAD_SHARE, PASS_TOKENS, tree_pass_tokens
 from blocks.backends.local.tree.forest import flat_passes, fold, tree_passes
 from blocks.backends.local.tree.head import Head, Scores, Targets, TokenLoss, score
 from blocks.backends.local.tree.recurrent import GRID, along_segments, missing_kernels, mixers_of
 from blocks.backends.local.tree.support import longest_exact_row, obstacle
 from rollflow.errors import first_line
 
-# Tokens in one pass, unless told.
-_PASS_TOKENS = {"cpu": 2048, "cuda": 16_384}
 # The relative difference that the self-check takes for rounding.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-# A pass whose checkpointed activations would take more of the GPU than this keeps them in host memory.
-OFFLOAD_SHARE = 0.125
 
 
 @dataclass(frozen=True)
@@ -63,9 +60,8 @@ class Scorer:
                 f"Rows over {longest} tokens do not share prefixes: the model's attention changes beyond "
                 "that length, in a way that trees do not follow. They train as separate rows."
             )
-        default = _PASS_TOKENS[self._device.type]
-        # A tree of long rows shares nothing unless a pass has room for more than one of them.
-        roomy = max(default, max(map(len, inputs), default=0) * 3 // 2)
+        default = PASS_TOKENS[self._device.type]
+        roomy = tree_pass_tokens(self._device.type, max(map(len, inputs), default=0))
         for as_tree, plan, budget in ((True, tree_passes, roomy), (False, flat_passes, default)):
             chosen = [index for index, fits in enumerate(folds) if fits == as_tree]
             for part in plan([inputs[index] for index in chosen], max_tokens or budget, max_rows):
