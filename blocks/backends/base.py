@@ -111,6 +111,8 @@ class Backend(ABC):  # noqa: B024
     """Whether `[training.distributed]` applies."""
     trains_token_rows: ClassVar[bool] = False
     """Whether `TrainingRun.trainable_tokens` is honoured."""
+    model_keys: ClassVar[Sequence[str]] = ()
+    """Which of `lora_targets` and `quantization` in `[model]` it honours. The others are refused."""
     is_billed: ClassVar[bool] = False
     """If so, a dry run spends the seconds that it takes to count the tokens."""
     source_digest: str = ""
@@ -149,6 +151,16 @@ class LoopBackend(Backend):
     def train_rl(self, run: TrainingRun, rewards: RewardSource) -> Trained:
         """For the other `methods`."""
         raise NotImplementedError
+
+
+def check_model_keys(plan: Plan, backend: Backend) -> None:
+    for key in plan.model.model_dump(include={"lora_targets", "quantization"}, exclude_defaults=True):
+        if key not in backend.model_keys:
+            refuse(
+                plan, f"model.{key}", f"the {backend.name} backend does not have it", "Remove it, or use backend=local"
+            )
+        if not plan.model.lora_rank:
+            refuse(plan, f"model.{key}", "it needs a LoRA", "Set model.lora_rank above 0, or remove it")
 
 
 def refuse(plan: Plan, key: str, why: str, remedy: str) -> NoReturn:

@@ -1,15 +1,22 @@
 """Puts an adapter on its base model, saves it, and merges it in."""
 
 import json
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from blocks.models.embeddings import adapter_vocabulary, stored_tables
+from blocks.models.layout import HUB, OWN, PEFT, for_either_class, give_hub_names, save_whole
+from blocks.models.targets import lora_targets
 from blocks.models.weights import Weights
 from rollflow.config.schema import ModelConfig
 from rollflow.errors import BadInput
+
+# peft's other ways to start a LoRA rewrite the base.
+PLAIN_INITS = (True, False, "gaussian")
+_WRAPPER = re.compile(r"\.(?:token_adapter\.base_layer|base_layer|original_module)\.")
 
 
 def vocabulary_with(adapter: str, rows: int) -> int:
@@ -19,22 +26,62 @@ def vocabulary_with(adapter: str, rows: int) -> int:
     return adapter_vocabulary(adapter) or max([rows, *(index + 1 for index in ids)])
 
 
-def attach(model: Any, adapter: str, *, trainable: bool = False) -> Any:
-    """Changes `model`, and gives the peft model around it."""
-    from peft import PeftModel
+def adapter_tensors(model: Any, adapter: str) -> dict[str, Any]:
+    """Under the names of the model's own modules, whichever of its classes the adapter was saved from."""
+    from peft import load_peft_weights
 
-    rows = len(model.get_input_embeddings().weight)
-    if (wanted := vocabulary_with(adapter, rows)) != rows:
-        model.resize_token_embeddings(wanted)
+    tensors = {name.removeprefix(PEFT): tensor for name, tensor in load_peft_weights(adapter, device="cpu").items()}
+    return {_WRAPPER.sub(".", name.replace(HUB, _prefix(model))): tensor for name, tensor in tensors.items()}
+
+
+def idle_factors(model: Any, tensors: dict[str, Any]) -> set[str]:
+    """Training on text leaves a vision tower's LoRA at zero, so nothing is lost where the tower is not loaded."""
+    modules = dict(model.named_modules())
+    absent = (name for name in tensors if ".lora_B." in name and name.rpartition(".lora_B.")[0] not in modules)
+    return {key for name in absent if not tensors[name].any() for key in (name, name.replace(".lora_B.", ".lora_A."))}
+
+
+def attach(model: Any, adapter: str, *, trainable: bool = False) -> Any:
+    """Changes `model`'s modules, and gives the peft model around it. Tensors that it shares are not written to."""
+    from peft import PeftConfig, PeftModel
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    table = model.get_input_embeddings().weight
+    if (wanted := vocabulary_with(adapter, len(table))) != len(table):
+        model.resize_token_embeddings(wanted, mean_resizing=not table.is_meta)
+    config, tensors = PeftConfig.from_pretrained(adapter), adapter_tensors(model, adapter)
+    idle = idle_factors(model, tensors)
+    rewrites_base = getattr(config, "init_lora_weights", True) not in PLAIN_INITS
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if rewrites_base or name in tensors:
+            parameter.data = parameter.data.clone()
+    options: dict[str, Any] = {"is_trainable": trainable, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+    if _prefix(model) == OWN and not config.is_prompt_learning:
+        options["key_mapping"] = {f"^{re.escape(HUB)}": OWN}
+        if "language_model" in str(config):
+            vars(config).update(for_either_class(vars(config)))
     try:
-        return PeftModel.from_pretrained(model, adapter, is_trainable=trainable, torch_device="cpu")
-    except RuntimeError as error:
-        if (mismatch := next((line for line in str(error).splitlines() if "size mismatch" in line), None)) is None:
+        adapted = PeftModel.from_pretrained(model, adapter, config=config, **options)
+        # Only this call tells which tensors found no place.
+        unplaced = adapted.load_adapter(adapter, "default", **options).unexpected_keys
+    except (RuntimeError, ValueError) as error:
+        lines = (line for line in str(error).splitlines() if re.search("size mismatch|not found in the base", line))
+        if (mismatch := next(lines, None)) is None:
             raise
         raise BadInput(
             f"The adapter {adapter} is for another model: {mismatch.strip()} "
             "Correct base_model_name_or_path in its adapter_config.json."
         ) from None
+    # peft stores what these hold a second time, under names that it does not read.
+    wrapped = tuple(f"{name}." for name, m in adapted.named_modules() if isinstance(m, AuxiliaryTrainingWrapper))
+    unplaced = [name for name in unplaced if not name.startswith(wrapped)]
+    if ignored := [name for name in unplaced if name.removeprefix(PEFT).replace(".default.", ".") not in idle]:
+        raise BadInput(
+            f"The adapter {adapter} has tensors that have no place in {type(model).__name__} and would be "
+            f"ignored, such as {min(ignored)}. Correct base_model_name_or_path or target_modules in its "
+            "adapter_config.json, or merge it with peft on the class that it was trained on."
+        )
+    return adapted
 
 
 def with_lora(base: Any, start: Weights, config: ModelConfig, tokens: Sequence[int], **options: Any) -> Any:
@@ -42,7 +89,8 @@ def with_lora(base: Any, start: Weights, config: ModelConfig, tokens: Sequence[i
     from peft import LoraConfig, get_peft_model
 
     if start.adapter is None:
-        options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | options
+        targets = {} if "target_modules" in options else lora_targets(base, config.lora_targets)
+        options = targets | {"task_type": "CAUSAL_LM"} | options
         lora = LoraConfig(r=config.lora_rank, lora_alpha=config.alpha, **options)
         # GPT-2 stores its linear layers transposed.
         lora.fan_in_fan_out = any(type(module).__name__ == "Conv1D" for module in base.modules())
@@ -52,23 +100,27 @@ def with_lora(base: Any, start: Weights, config: ModelConfig, tokens: Sequence[i
                 name: [*tokens] for name, module in base.named_modules() if module in tables
             }
         try:
-            return get_peft_model(base, lora)
+            adapted = get_peft_model(base, lora)
         except ValueError as error:
             raise BadInput(
                 f"peft cannot put a LoRA on the linear layers of {start.label}: {str(error).partition('. ')[0]}. "
                 "Set model.lora_rank = 0 to train all weights."
             ) from None
+        if targets:  # peft shortens a long list to bare names, which would reach routed experts on loading.
+            lora.target_modules = targets["target_modules"]
+        return adapted
     return attach(base, start.adapter, trainable=True)
 
 
 def save_trained(model: Any, start: Weights, folder: Path, weights: dict[str, Any] | None = None) -> None:
     """By default, with the model's own weights."""
     if not hasattr(model, "peft_config"):
-        model.save_pretrained(folder, state_dict=weights)
+        save_whole(model, start, folder, weights)
         return
     model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
     if start.adapter:
-        _carry_frozen_tables(start.adapter, folder)
+        _carry_frozen_tables(start.adapter, folder, _prefix(model.get_base_model()))
+    give_hub_names(folder, start)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank card; the registry writes a real one.
     path = folder / "adapter_config.json"
     config = json.loads(path.read_text()) | {"base_model_name_or_path": start.base, "revision": start.revision}
@@ -99,12 +151,18 @@ def merge(adapted: Any) -> Any:
     return model
 
 
-def _carry_frozen_tables(start: str, folder: Path) -> None:
+def _prefix(model: Any) -> str:
+    """What the model has where the Hub's class has `model.language_model.`."""
+    return HUB if hasattr(getattr(model, "model", None), "language_model") else OWN
+
+
+def _carry_frozen_tables(start: str, folder: Path, prefix: str) -> None:
     """An adapter may hold tables that replace its base's, as after a resize. What is trained on it needs them too."""
     from safetensors.torch import load_file, save_file
 
     # Older releases of peft also wrote a trained table under these names.
-    frozen = {name: table for name, table in stored_tables(start).items() if ".modules_to_save." not in name}
+    tables = stored_tables(start).items()
+    frozen = {name.replace(HUB, prefix): table for name, table in tables if ".modules_to_save." not in name}
     if missing := frozen.keys() - stored_tables(folder).keys():
         path = folder / "adapter_model.safetensors"
         tensors = load_file(path) | {name: frozen[name] for name in missing}

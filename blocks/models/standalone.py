@@ -9,8 +9,9 @@ from typing import Any
 from blocks.models import loading
 from blocks.models.adapters import attach, merge
 from blocks.models.generation import stop_ids_of, write_generation_config
+from blocks.models.layout import give_hub_names, save_whole
 from blocks.models.weights import LOADING, Weights, generation_config, update_checksums
-from rollflow.errors import StageFailed
+from rollflow.errors import Missing, Outage, StageFailed
 from rollflow.messages import normalize
 from rollflow.rendering import Renderer, Unrenderable
 from rollflow.rendering.probe import TOOLS
@@ -54,6 +55,8 @@ def make_standalone(folder: Path, weights: Weights, renderer: Renderer, template
 
 def make_copy_standalone(folder: Path, weights: Weights) -> None:
     """For a copy of the checkpoint that `weights` stand for. Release 1 left the base's stop tokens in force."""
+    with suppress(Missing, Outage):  # An adapter can be copied where its base is not.
+        give_hub_names(folder, weights)
     make_standalone(folder, weights, weights.load_renderer(), weights.chat_template)
     update_checksums(folder, weights)
 
@@ -65,13 +68,13 @@ def save_merged(folder: Path, weights: Weights) -> None:
     renderer = weights.load_renderer()
     ids = [*max((prompt for _, tools, prompt in _prompts(renderer) if not tools), key=len), *renderer.turn_end_ids]
     ids = ids[: loading.context_length(weights)]
-    adapted = attach(loading.load_base_model(weights), str(weights.adapter)).eval()
+    adapted = attach(loading.load_own_model(weights), str(weights.adapter)).eval()
     expected = _logits(adapted, ids)
-    merge(adapted).save_pretrained(folder)
+    save_whole(merge(adapted), weights, folder)
     del adapted
     gc.collect()
     torch.cuda.empty_cache()
-    model = loading.load_base_model(Weights(weights.label, str(folder), None, "", dtype=weights.dtype))
+    model = loading.load_own_model(Weights(weights.label, str(folder), None, "", dtype=weights.dtype))
     difference = float((_logits(model, ids) - expected).norm() / expected.norm())
     if not difference <= _TOLERANCE[str(model.dtype)]:
         raise _unfaithful(

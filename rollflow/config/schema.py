@@ -20,9 +20,13 @@ class ModelConfig(Table):
     revision: Text | None = None
     """A branch, tag or commit of a Hugging Face id."""
     lora_rank: NonNegative = 8
-    """Rank of the LoRA on every linear layer. 0 trains all weights."""
+    """Rank of the LoRA. 0 trains all weights."""
     lora_alpha: Positive | None = None
     """LoRA scale. Default: twice the rank."""
+    lora_targets: Annotated[list[Text], Field(min_length=1)] = ["all-linear"]
+    """What gets a [LoRA](models.md): `all-linear`, `experts` (the routed ones), or names such as `q_proj`."""
+    quantization: Literal["none", "nf4"] = "none"
+    """`nf4` is QLoRA: SFT holds the base's linear layers in 4 bits. Sampling and the gate use the base as it is."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     sampler: Literal["auto", "builtin", "vllm"] = "auto"
@@ -46,6 +50,11 @@ class ModelConfig(Table):
     @property
     def alpha(self) -> int:
         return self.lora_alpha or 2 * self.lora_rank
+
+    @property
+    def for_trainer(self) -> dict[str, Any]:
+        """The keys that only training reads."""
+        return self.model_dump(include={"lora_rank", "lora_alpha", "lora_targets", "quantization"})
 
 
 class AgentConfig(Table):

@@ -9,6 +9,7 @@ from blocks.backends.registry import backend_of, host_of
 from blocks.job import Job
 from blocks.models.registry import PREFIX, Registry
 from blocks.models.remote import Remote
+from blocks.models.targets import check_targets
 from blocks.models.weights import (
     RECORD,
     Weights,
@@ -29,7 +30,7 @@ from tasks.planning.availability import hosted_incumbent, hosted_model
 from tasks.stage import Report, Stage
 
 FORMAT = 1
-_NOT_ABOUT_WEIGHTS = {"name", "lora_rank", "lora_alpha", "sampler", "vllm_args"}
+_NOT_ABOUT_WEIGHTS = {"name", "lora_rank", "lora_alpha", "lora_targets", "quantization", "sampler", "vllm_args"}
 
 
 class Resolve(Stage):
@@ -90,6 +91,7 @@ class Resolve(Stage):
             job.display.notice(warning)
         if plan.trains:
             check_adapter_shape(plan.student(entry), plan.model)
+            check_targets(plan.student(entry), plan.model)
         settings = plan.composed.given() | plan.env_sources
         given = [(key, json.dumps(value, ensure_ascii=False, default=str), at) for key, (value, at) in settings.items()]
         pins = [

@@ -1,6 +1,6 @@
 """Every key takes effect, is refused, or is named as having none."""
 
-from blocks.backends.base import LoopBackend, refuse
+from blocks.backends.base import LoopBackend, check_model_keys, refuse
 from blocks.backends.registry import backend_names, backend_of
 from blocks.plan import RL_KEYS, Plan
 from rollflow.errors import Missing
@@ -14,6 +14,7 @@ def check_backend(plan: Plan) -> None:
         refuse(plan, "training.method", f"the {backend.name} backend does not have {method}", remedy)
     if not backend.takes_distributed and plan.config.training.distributed.model_dump(exclude_defaults=True):
         refuse(plan, "training.distributed", f"{backend.name} places its own work", "Remove the table")
+    check_model_keys(plan, backend)
     backend.check(plan)
     if not plan.config.stages.train.work_pool:
         try:

@@ -13,7 +13,7 @@ from blocks.backends.local.tree.scorer import Prediction, Scorer
 from blocks.backends.losses import check_sample, token_loss
 from blocks.backends.trainer import Pass, PolicyLoss
 from blocks.models.adapters import save_trained, with_lora
-from blocks.models.loading import has_gpu, load_base_model, load_merged_model
+from blocks.models.loading import has_gpu, load_base_model, load_merged_model, load_own_model
 from blocks.models.weights import Weights
 from rollflow.config.schema import ModelConfig, TrainingConfig
 from rollflow.errors import BadInput
@@ -35,7 +35,9 @@ class LocalTrainer:
     ) -> None:
         """A new LoRA also trains the rows of `tokens` in the embedding and the head."""
         self._start, self._training, self._check = start, training, check
-        base = self._load(merged=not model.lora_rank)
+        base = self._load(model)
+        if model.quantization != "none" and any(".experts." in n and p.ndim == 3 for n, p in base.named_parameters()):
+            notice("model.quantization saves little here: bitsandbytes leaves the routed experts as they are.")
         compute_dtype = base.dtype
         checkpointing = training.gradient_checkpointing
         if checkpointing and not base.supports_gradient_checkpointing:
@@ -94,8 +96,10 @@ class LocalTrainer:
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}
         return {"weights": weights, "optimizer": self._optimizer.state_dict(), "random": torch.get_rng_state()}
 
-    def _load(self, merged: bool) -> Any:
-        return (load_merged_model if merged else load_base_model)(self._start)
+    def _load(self, model: ModelConfig) -> Any:
+        if model.quantization == "nf4":
+            return load_own_model(self._start, nf4=True)
+        return (load_base_model if model.lora_rank else load_merged_model)(self._start)
 
     def _new_scorer(self, base: Any, dtype: torch.dtype, notice: Callable[[str], None]) -> Scorer:
         return Scorer(base, dtype, self._training.share_prefixes, notice)

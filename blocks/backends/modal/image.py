@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from rollflow.errors import Missing
 
 _SOURCE = ("flows", "tasks", "blocks", "rollflow")
-_EXTRAS = ("reasoning-gym", "tensorboard", "wandb")
+_EXTRAS = ("qlora", "reasoning-gym", "tensorboard", "wandb")
 _CONTAINER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "os_name": "posix"}
 
 

@@ -6,6 +6,7 @@ from blocks.backends.local.distributed.cluster import Cluster
 from blocks.backends.trl import checks
 from blocks.backends.trl.table import TrlConfig
 from blocks.backends.trl.work import Work
+from blocks.models.targets import targets_key
 from blocks.models.weights import Weights
 from blocks.plan import Plan
 from rollflow.config.schema import RunFile
@@ -14,6 +15,7 @@ from rollflow.config.schema import RunFile
 class Trl(LoopBackend):
     table = TrlConfig
     takes_distributed = trains_token_rows = True
+    model_keys = ("lora_targets",)
 
     def check(self, plan: Plan) -> None:
         checks.check_settings(plan)
@@ -26,7 +28,8 @@ class Trl(LoopBackend):
             checks.refuse(
                 plan, "trl_config.lora", f"{start.label} has its LoRA already, which is trained on", "Remove it"
             )
-        return [checks.own_settings(plan)]
+        has_own_targets = "target_modules" in TrlConfig.of(config).lora
+        return [checks.own_settings(plan), *targets_key(start, plan.model, has_own_targets=has_own_targets)]
 
     def train_sft(self, run: TrainingRun, data: SupervisedData) -> Trained:
         """In processes of their own, even for one GPU: accelerate keeps its set-up in globals."""

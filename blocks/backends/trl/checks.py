@@ -67,6 +67,8 @@ def check_settings(plan: Plan) -> None:
     for key in ("lora", "quantization"):
         if getattr(own, key) and not plan.model.lora_rank:
             refuse(plan, f"trl_config.{key}", "it needs a LoRA", "Set model.lora_rank above 0, or remove it")
+    if "target_modules" in own.lora and ("model", "lora_targets") in plan.composed.settings:
+        refuse(plan, "trl_config.lora.target_modules", "model.lora_targets is set too", "Remove one of them")
     if str(own.lora.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
         why = "it changes the base model, and only the adapter is kept"
         refuse(plan, "trl_config.lora.init_lora_weights", why, "Remove it")

@@ -115,8 +115,8 @@ def _build(work: Work) -> SFTTrainer:
 
     if quantization:
         options |= {"quantization_config": BitsAndBytesConfig(**quantization), "device_map": {"": config.device}}
-    load = loading.load_base_model if work.model.lora_rank else loading.load_merged_model
-    model = load(work.start, to_gpu=False, **options)
+    load = loading.load_own_model if work.model.lora_rank else loading.load_merged_model
+    model = load(work.start, device="cpu", **options)
     torch.manual_seed(work.seed)
     if work.model.lora_rank:
         model = with_lora(model, work.start, work.model, work.trainable_tokens, **lora)

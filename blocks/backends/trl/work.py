@@ -35,7 +35,7 @@ class Work:
 
     def to_json(self) -> dict[str, Any]:
         tables = {
-            "model": self.model.model_dump(include={"lora_rank", "lora_alpha"}),
+            "model": self.model.for_trainer,
             "training": self.training.model_dump(mode="json"),
         }
         return {field.name: getattr(self, field.name) for field in fields(self)} | tables

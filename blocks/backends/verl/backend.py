@@ -4,6 +4,7 @@ from blocks.backends.base import LoopBackend, RewardSource, SupervisedData, Trai
 from blocks.backends.verl import checks, launch, rl, sft
 from blocks.backends.verl.interpreter import check_interpreter, find_python
 from blocks.backends.verl.table import VerlConfig
+from blocks.models.layout import lacks_hub_names
 from blocks.models.weights import Weights
 from blocks.plan import Plan
 from rollflow.config.schema import RunFile
@@ -25,6 +26,11 @@ class Verl(LoopBackend):
 
     def key(self, plan: Plan, config: RunFile, start: Weights) -> list[Any]:
         own = VerlConfig.of(config)
+        if start.adapter and plan.model.lora_rank and lacks_hub_names(start.adapter, start):
+            raise BadInput(
+                f"verl would ignore the adapter {start.label}, which lacks the Hub's module names. "
+                "Start from what `rollflow models export` writes."
+            )
         if config.training.method == "sft":
             return [launch.FORMAT, own.gpus, own.sft_overrides]
         if start.adapter and plan.model.lora_rank and config.training.kl_beta:

@@ -1,18 +1,16 @@
 """Reads LoRA folders, and gives each user of the model a copy that cannot change the base."""
 
-import copy
 import itertools
 import json
 import math
-import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from blocks.models.adapters import attach, vocabulary_with
+from blocks.models.adapters import PLAIN_INITS, adapter_tensors, attach, idle_factors, vocabulary_with
+from blocks.models.loading import sharing_copy
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 """A LoRA's `down` (inputs x rank) and the scaled `up` (rank x outputs)."""
@@ -24,7 +22,6 @@ _PLAIN_SETTINGS = frozenset(
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     | {"megatron_core", "qalora_group_size"}
 )
-_WRAPPER = re.compile(r"\.(?:token_adapter\.base_layer|base_layer|original_module)\.")
 _serials = itertools.count(1)
 
 
@@ -38,24 +35,20 @@ class Adapter:
         self.factors: dict[str, Pair] | None = None
         """By module name. None unless it is a plain LoRA of linear layers."""
         self.vocabulary = 0
-        self._stored: set[str] | None = None
         self._peft_model: Any = None
 
     def load(self, model: Any) -> None:
-        if self._stored is not None:
+        if self.vocabulary:
             return
-        from peft import load_peft_weights
-
         folder = Path(self.folder)
         # Checked here because peft would take a missing folder for a name on the Hub.
         has_weights = any((folder / f"adapter_model.{suffix}").is_file() for suffix in ("safetensors", "bin"))
         if not has_weights or not (folder / "adapter_config.json").is_file():
             raise FileNotFoundError(f"{folder} is not an adapter: it needs adapter_config.json and adapter_model.*.")
         settings = json.loads((folder / "adapter_config.json").read_text())
-        tensors = {
-            _WRAPPER.sub(".", name.removeprefix("base_model.model.")): tensor
-            for name, tensor in load_peft_weights(self.folder, device="cpu").items()
-        }
+        tensors = adapter_tensors(model, self.folder)
+        for name in idle_factors(model, tensors):
+            tensors.pop(name, None)
         modules = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
         linear = linear_weights(model)
         if _is_plain(settings) and len(tensors) == 2 * len(modules) and all(name in linear for name in modules):
@@ -63,13 +56,12 @@ class Adapter:
         elif unknown := set(modules) - {name for name, _ in model.named_modules()} - _wrappers(modules):
             raise ValueError(f"The adapter {folder} is for another model: this one has no {min(unknown)}.")
         self.vocabulary = vocabulary_with(self.folder, len(model.get_input_embeddings().weight))
-        self._stored = set(tensors)
 
     def applied_by_peft(self, model: Any) -> Any:
         if self._peft_model is None:
             from peft.tuners.trainable_tokens import TrainableTokensLayer
 
-            self._peft_model = attach(sharing_copy(model, self._stored or ()), self.folder).eval()
+            self._peft_model = attach(sharing_copy(model), self.folder).eval()
             for module in self._peft_model.modules():
                 if isinstance(module, TrainableTokensLayer):
                     module.merge()  # Into a copy of the table, which peft would otherwise make at every step.
@@ -88,7 +80,7 @@ class Adapter:
 def _is_plain(settings: dict[str, Any]) -> bool:
     return (
         settings.get("peft_type") == "LORA"
-        and settings.get("init_lora_weights", True) in (True, False, "gaussian")  # The others rewrite the base.
+        and settings.get("init_lora_weights", True) in PLAIN_INITS
         and all(key in _PLAIN_SETTINGS or not value for key, value in settings.items())
     )
 
@@ -105,13 +97,3 @@ def linear_weights(model: Any) -> dict[str, torch.Tensor]:
         for name, module in model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D)
     }
-
-
-def sharing_copy(model: Any, private: Collection[str] = ()) -> Any:
-    """New modules over the same weights in memory, except for the parameters named in `private`."""
-    copied = {id(p) for name, p in model.named_parameters(remove_duplicate=False) if name in private}
-    memo: dict[int, Any] = {
-        id(p): torch.nn.Parameter(p.data.clone() if id(p) in copied else p.data, requires_grad=False)
-        for p in model.parameters()
-    }
-    return copy.deepcopy(model, memo)

@@ -18,7 +18,8 @@ from blocks.backends.local.tree.head import Scores, TokenLoss
 from blocks.backends.local.tree.scorer import Prediction, Scorer
 from blocks.backends.trainer import Pass, PolicyLoss
 from blocks.models.adapters import save_trained
-from blocks.models.loading import has_gpu, load_base_model, load_merged_model
+from blocks.models.loading import has_gpu, load_merged_model, load_own_model
+from rollflow.config.schema import ModelConfig
 from rollflow.errors import BadInput
 from rollflow.records import Sample
 
@@ -32,9 +33,12 @@ class ShardedTrainer(MemberTrainer):
         if dist.get_rank() == 0:
             save_trained(self.model, self._start, folder, {name: whole[id(tensor)] for name, tensor in tensors.items()})
 
-    def _load(self, merged: bool) -> Any:
-        """The whole may not fit on a GPU. Sharding moves it there, a layer at a time."""
-        return (load_merged_model if merged else load_base_model)(self._start, to_gpu=False)
+    def _load(self, model: ModelConfig) -> Any:
+        """Only rank 0 reads the weights. Sharding sends them to the others and to the GPUs, a layer at a time."""
+        if self._start.adapter and not model.lora_rank:  # Whether a merge parts tied tables depends on their values.
+            return load_merged_model(self._start, device="cpu")
+        # transformers would choose the Hub's kernels by the device, and refuses `meta`.
+        return load_own_model(self._start, device="meta" if dist.get_rank() else "cpu", use_kernels=False)
 
     def _new_scorer(self, base: Any, dtype: torch.dtype, notice: Callable[[str], None]) -> Scorer:
         # Under autocast alone, a bfloat16 copy of every float32 layer would stay until the pass ends.
@@ -80,13 +84,32 @@ def _shard(model: Any, fetched_as: torch.dtype | None) -> Any:
         for layer in _layers(model, set(model._no_split_modules or ()))
         if all(uses[id(parameter)] == 1 for parameter in layer.parameters())
     ]
-    units: list[Any] = [fully_shard(layer, mesh=mesh, mp_policy=precision) for layer in layers]
-    units.append(fully_shard(_Root(model), mesh=mesh, reshard_after_forward=False))
+    units: list[Any] = [
+        fully_shard(_received(layer, mesh.device_type), mesh=mesh, mp_policy=precision) for layer in layers
+    ]
+    units.append(fully_shard(_Root(_received(model, mesh.device_type)), mesh=mesh, reshard_after_forward=False))
     for unit in units:
         unit.set_gradient_divide_factor(1.0)  # Callers normalise.
         unit.set_force_sum_reduction_for_comms(True)
-    units[-1].set_reduce_scatter_unused_params(True)  # One rank's rows may miss an expert that another's reach.
+    # One rank's rows may miss an expert that another's reach. torch 2.11 cannot allow for that.
+    if hasattr(units[-1], "set_reduce_scatter_unused_params") or any(
+        ".experts.0" in n for n, _ in model.named_modules()
+    ):
+        units[-1].set_reduce_scatter_unused_params(True)
     return units[-1]
+
+
+def _received(module: nn.Module, device: str) -> nn.Module:
+    """With rank 0's values in all that is not yet sharded. Tensors keep their identity, so tied ones stay tied."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not isinstance(tensor, DTensor):
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            if dist.get_rank() == 0:
+                whole.copy_(tensor.detach())
+            dist.broadcast(whole.data, 0)  # The collective keeps a reference, which would prevent the swap.
+            is_parameter = isinstance(tensor, nn.Parameter)
+            torch.utils.swap_tensors(tensor, nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole)
+    return module
 
 
 def _layers(module: nn.Module, classes: set[str]) -> Iterator[nn.Module]:
@@ -135,7 +158,7 @@ class _LockstepScorer(Scorer):
 
     def _fault_of(self, difference: Callable[[], float], tolerance: float) -> str | None:
         fault = super()._fault_of(difference, tolerance)
-        # A self-check may raise in the middle of a pass, and training then goes on without it.
-        self._root.reset_iter_state()
+        if fault:  # A self-check may raise in the middle of a pass, and training then goes on without it.
+            self._root.reset_iter_state()
         self._root.zero_grad()
         return fault

@@ -23,12 +23,11 @@ class DistributedTrainer:
         tokens: Sequence[int] = (),
     ) -> None:
         self._cluster, self._share_prefixes = cluster, training.share_prefixes
-        lora = model.model_dump(include={"lora_rank", "lora_alpha"})
         for name in (start.base, start.adapter):
             if name and Path(name).is_absolute():  # Each machine gets a hub model from the hub.
                 cluster.send_model(name)
         self._id: int | None = None
-        opened = self._call("open", start, lora, training.model_dump(mode="json"), seed, [*tokens])
+        opened = self._call("open", start, model.for_trainer, training.model_dump(mode="json"), seed, [*tokens])
         self._id, self.weights_held = opened[0][0], [held for _, held in opened]
 
     def forward_backward(self, samples: Sequence[Sample], loss: PolicyLoss | None = None) -> Pass:
