@@ -3,11 +3,13 @@
 import copy
 import functools
 import random
+import tempfile
 
 import torch
 import transformers
 
 from blocks.inference.sampler.requests import SampleRequest
+from tests.support.families import FAMILIES, save_family
 
 VOCABULARY = 300
 _COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.15, "bos_token_id": None, "eos_token_id": None}
@@ -26,12 +28,20 @@ _SETTINGS = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 700},
     "mistral": _LLAMA_LIKE | {"sliding_window": 24},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1, "pad_token_id": None},
+    "mamba2": {"hidden_size": 32, "num_hidden_layers": 1, "num_heads": 4, "head_dim": 16, "n_groups": 1}
+    | {"state_size": 8, "chunk_size": 16, "pad_token_id": None},
+    "gemma2": _LLAMA_LIKE | {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.5},
+    "phimoe": _LLAMA_LIKE | {"sliding_window": 24, "num_local_experts": 4},
     "lfm2": _LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
 }
 
 
 @functools.cache
 def model_of(family):
+    if family in FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            save_family(folder, family, vocab_size=VOCABULARY)
+            return transformers.AutoModelForCausalLM.from_pretrained(folder, disable_mmap=True)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON, **_SETTINGS[family])
     return transformers.AutoModelForCausalLM.from_config(config).eval()

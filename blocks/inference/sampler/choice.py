@@ -22,9 +22,8 @@ def choose_tokens(
         scores -= scores.amax(dim=-1, keepdim=True)  # Or a tiny temperature would overflow.
         scores /= scores.new_tensor([request.temperature or 1.0 for request in requests])[:, None]
     weights = torch.softmax(scores, dim=-1)
-    for row, request in enumerate(requests):
-        if request.temperature and (request.top_p < 1 or request.top_k > 0):
-            _keep_likeliest(weights[row], request.top_p, request.top_k)
+    if cut := [row for row, one in enumerate(requests) if one.temperature and (one.top_p < 1 or one.top_k > 0)]:
+        weights[cut] = _likeliest(weights[cut], [requests[row] for row in cut])
     tokens = _invert(weights, draws)
     if greedy := [row for row, request in enumerate(requests) if not request.temperature]:
         tokens[greedy] = scores[greedy].argmax(dim=-1)
@@ -53,14 +52,20 @@ def _locate(weights: torch.Tensor, shares: torch.Tensor) -> tuple[torch.Tensor, 
     return above.squeeze(1) - 1, (targets - low) / (high - low)
 
 
-def _keep_likeliest(weights: torch.Tensor, top_p: float, top_k: int) -> None:
-    if top_k > 0:
-        ranked = weights.topk(min(top_k, len(weights))).values
-        wanted = top_p * ranked.sum()
-    else:
-        # The nucleus is nearly always small, and sorting the whole vocabulary costs more than the model's step.
-        ranked, wanted = weights.topk(min(64, len(weights))).values, top_p
-        while ranked.sum() < wanted and len(ranked) < len(weights):
-            ranked = weights.topk(min(16 * len(ranked), len(weights))).values
-    kept = len(ranked) if top_p >= 1 else 1 + int((ranked.cumsum(0)[:-1] < wanted).sum())
-    weights.masked_fill_(weights < ranked[kept - 1], 0)
+def _likeliest(weights: torch.Tensor, requests: Sequence[SampleRequest]) -> torch.Tensor:
+    """Zeroes what `top_k` and then `top_p` leave out, in all rows at once."""
+    vocabulary = weights.shape[1]
+    counts = [min(max(request.top_k, 0), vocabulary) for request in requests]
+    top_p = weights.new_tensor([request.top_p for request in requests])[:, None]
+    top_k = weights.new_tensor(counts, dtype=torch.long)[:, None]
+    # The nucleus is nearly always small, and on a CPU sorting the whole vocabulary costs more than the model's step.
+    width = max(*counts, 64) if weights.is_cpu or all(counts) else vocabulary
+    while True:
+        ranked = weights.topk(min(width, vocabulary)).values
+        totals = ranked.cumsum(dim=1)
+        wanted = top_p * torch.where(top_k > 0, totals.gather(1, (top_k - 1).clamp(min=0)), 1)
+        if width >= vocabulary or all(counts) or not (totals[:, -1:] < wanted).any():
+            break
+        width *= 16
+    last = torch.where(top_p < 1, (totals[:, :-1] < wanted).sum(dim=1, keepdim=True), top_k - 1)
+    return weights.masked_fill_(weights < ranked.gather(1, last), 0)

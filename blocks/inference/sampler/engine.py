@@ -1,5 +1,6 @@
 """One thread owns the model and serves every caller's requests."""
 
+import functools
 import logging
 import math
 import threading
@@ -16,6 +17,7 @@ from blocks.inference.sampler.general import FixedBatches
 from blocks.inference.sampler.openmp import dismiss_workers
 from blocks.inference.sampler.requests import Sampled, SampleRequest
 from blocks.inference.sampler.rows import Row
+from blocks.inference.sampler.self_check import reason
 
 _GATHER_SECONDS = 0.005
 _log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ _log = logging.getLogger(__name__)
 class Sampler:
     def __init__(self, model: Any, notice: Callable[[str], None] = _log.warning) -> None:
         """The model's weights must not change while the sampler is open; the sampler never changes them."""
-        self._notice = notice
+        self._notice = functools.cache(notice)  # Says each thing once.
         self._adapters: dict[str, Adapter] = {}
         self._unfinished: set[Row] = set()
         self._arrived: list[Row] = []
@@ -79,7 +81,7 @@ class Sampler:
     def _serve(self, model: Any) -> None:
         if not self._wait(idle=True):
             return
-        fast, general = _fast_path(model, self._notice), FixedBatches(model)
+        fast, general = _fast_path(model, self._notice), FixedBatches(model, self._notice)
         paths = [fast, general] if fast else [general]
         while self._wait(idle=not any(path.busy for path in paths)):
             self._route(model, fast, general)
@@ -109,15 +111,16 @@ class Sampler:
             except Exception as error:
                 row.fail(error)
             else:
-                (fast if fast and fast.accepts(row) else general).add(row)
+                if obstacle := fast and fast.obstacle(row):
+                    self._notice(f"{obstacle} is sampled in fixed batches, more slowly.")
+                (fast if fast and not obstacle else general).add(row)
 
 
 def _fast_path(model: Any, notice: Callable[[str], None]) -> ContinuousBatch | None:
     try:
-        return ContinuousBatch(model)
+        return ContinuousBatch(model, notice)
     except Exception as error:  # Whatever stops an unknown architecture here, its own forward pass still works.
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        notice(f"{type(model).__name__} is sampled in fixed batches, more slowly: {reason}.")
+        notice(f"{type(model).__name__} is sampled in fixed batches, more slowly: {reason(error)}.")
         return None
 
 

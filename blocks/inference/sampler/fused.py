@@ -85,7 +85,7 @@ class _Layer(torch.nn.Module):
     def __init__(self, layer: Any, name: str, spans: Spans) -> None:
         super().__init__()
         attention, config = layer.self_attn, layer.self_attn.config
-        self._size, self._scale, self._epsilon = attention.head_dim, attention.scaling, config.rms_norm_eps
+        self._size, self._epsilon = attention.head_dim, config.rms_norm_eps
         self._turned = config.num_attention_heads + config.num_key_value_heads
         order = torch.arange((self._turned + config.num_key_value_heads) * self._size)
         order[: self._turned * self._size] = _side_by_side(self._turned, self._size)
@@ -113,6 +113,6 @@ class _Layer(torch.nn.Module):
         if self._head_gains is not None:
             torch.mul(rms_norm(turned, [self._size], None, self._epsilon), self._head_gains, out=turned)
         turned.view(torch.complex64).mul_(position_embeddings)
-        states = self._mix(lane_attention(heads, self._scale)).add_(states)
+        states = self._mix(lane_attention(heads)).add_(states)
         wide = self._gated(self._widen(self._normalised(states, self._gains[1], self._epsilon)))
         return self._narrow(wide).add_(states)[None]

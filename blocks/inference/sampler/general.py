@@ -1,23 +1,23 @@
 """The general path: fixed batches over transformers' own cache, for whatever the fast path would not get exactly."""
 
-import logging
+import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from blocks.inference.sampler.requests import SampleRequest
 from blocks.inference.sampler.rows import Row, extend_rows
+from blocks.inference.sampler.self_check import SelfCheck, reason
 
 MAX_ROWS = 64
 MAX_BATCH_TOKENS = 32_768
-_log = logging.getLogger(__name__)
 
 
 class FixedBatches:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, notice: Callable[[str], None]) -> None:
+        self._model, self._notice = model, notice
         self._waiting: list[Row] = []
         self._steps: Iterator[None] | None = None
         self._caches_exactly: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -67,7 +67,12 @@ class FixedBatches:
             return
         model = rows[0].adapter.applied_by_peft(self._model) if rows[0].adapter else self._model
         if model not in self._caches_exactly:
-            self._caches_exactly[model] = _caches_exactly(model)
+            self._caches_exactly[model] = True
+            try:
+                _check(model)
+            except Exception as error:
+                self._caches_exactly[model] = False
+                self._notice(f"{type(self._model).__name__} is sampled without a cache, very slowly: {reason(error)}.")
         yield from _sample_cached(model, rows) if self._caches_exactly[model] else _sample_uncached(model, rows)
 
 
@@ -115,17 +120,24 @@ def _plain_logits(model: Any, tokens: list[int]) -> torch.Tensor:
     return model(input_ids=ids, use_cache=False, logits_to_keep=1).logits[:, -1]
 
 
-def _caches_exactly(model: Any) -> bool:
-    """Whether a padded batch over the cache gives the log-probabilities of the plain forward pass."""
-    rows = [Row(SampleRequest(prompt, 2, frozenset(), temperature=0), None) for prompt in ([5, 6], [7, 8, 9, 10, 11])]
-    try:
-        list(_sample_cached(model, rows))
-        plain = [_plain_logits(model, row.tokens[:-1]).float().log_softmax(dim=-1)[0, row.tokens[-1]] for row in rows]
-        error = max(abs(float(one) - row.future.result().logprobs[-1]) for one, row in zip(plain, rows, strict=True))
-        if error <= (1e-3 if model.dtype == torch.float32 else 0.3):
-            return True
-        reason = f"a self-check found a log-probability off by {error:.1e}"
-    except Exception as failure:
-        reason = repr(failure)
-    _log.warning("%s is sampled without a cache, very slowly: %s.", type(model).__name__, reason)
-    return False
+def _check(model: Any) -> None:
+    """Two prompts of unequal length in a padded batch, which change places and are then decoded."""
+    check = SelfCheck(model)
+    ids, cache = torch.tensor(check.sequences, device=model.device).flatten(), None
+    lengths = [length for stage, length in check.stages if stage == "decoding"]
+    first, second = range(check.length), range(check.length, 2 * check.length)
+    table = torch.tensor([[-1] * 3 + [*first[:-3]], [*second]], device=model.device)
+
+    def forward(places: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        nonlocal cache
+        output = _forward(model, ids[places], mask, cache)
+        cache = output.cache
+        cache.reorder_cache(torch.tensor([1, 0], device=model.device))
+        return output.logits[:, -1]
+
+    for start, end in itertools.pairwise([0, lengths[0] - 1, *lengths]):
+        places, stage = table[:, start:end], "decoding" if start else "a prompt"
+        step = partial(forward, places, (table[:, :end] >= 0).long())
+        check.compare(model, stage, places.flatten().tolist(), places[:, -1].tolist(), step)
+        table = table.flip(0)
+    check.conclude()

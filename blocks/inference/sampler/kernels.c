@@ -96,6 +96,22 @@ void product(
     }
 }
 
+/* Each run of rows with one expert's weights and bias. False if there is no such expert. */
+bool routed_product(
+    float *inputs, float *weights, float *bias, float *outputs, long rows, long depth, long panels, long paired,
+    long *experts, long expert_count
+) {
+    long width = panels * PANEL, size = panels * depth * (paired ? WIDTH : PANEL);
+    for (long first = 0, end = 0; first < rows; first = end) {
+        long expert = experts[first];
+        if (expert < 0 || expert >= expert_count) return false;
+        while (end < rows && experts[end] == expert) end++;
+        float *given = inputs + first * depth, *found = outputs + first * width;
+        product(given, weights + expert * size, bias + expert * width, found, end - first, depth, panels, paired);
+    }
+    return true;
+}
+
 /* For x <= 0, as 2^n times a Taylor series. Gives 0 where float32 has no normal number, and passes NaN on. */
 static inline floats exponential(floats x) {
     const float rounder = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
@@ -138,15 +154,27 @@ void gate(floats *inputs, floats *outputs, long rows, long width) {
         }
 }
 
-/* Turns the first `seen` of `length` scores into weights, and the others into zeros. Gives the weights' sum. */
-static float weigh(float *scores, long seen, long length) {
+/* As in step.py. `sinks` has a score for each query head. */
+typedef struct {
+    float scale, cap, *sinks;
+    long window;
+} Scoring;
+
+/* Turns the scores from `first` to `seen` into weights, and the rest of `length` into zeros. Gives the weights' sum, with
+ * the sink's. */
+static float weigh(float *scores, long first, long seen, long length, float cap, float sink) {
+    for (long at = 0; cap && at < length; at += WIDTH) {
+        floats x = *(floats *)(scores + at) * (2 / cap), small = exponential(either(x < 0, x, -x));
+        *(floats *)(scores + at) = cap * either(x < 0, small - 1, 1 - small) / (1 + small);
+    }
+    for (long at = 0; at < first; at++) scores[at] = -INFINITY;
     for (long at = seen; at < length; at++) scores[at] = -INFINITY;
     floats *some = (floats *)scores, highest = some[0], totals = {0};
     for (long at = 1; at < length / WIDTH; at++) highest = either(some[at] > highest, some[at], highest);
-    float top = highest[0];
-    for (int lane = 1; lane < WIDTH; lane++) top = highest[lane] > top ? highest[lane] : top;
+    float top = sink;
+    for (int lane = 0; lane < WIDTH; lane++) top = highest[lane] > top ? highest[lane] : top;
     for (long at = 0; at < length / WIDTH; at++) totals += some[at] = exponential(some[at] - top);
-    return total_of(totals);
+    return total_of(totals) + exponential((floats){sink - top})[0];
 }
 
 /* Writes four keys as columns. Meanwhile fetches their values, and the keys that come a panel later. */
@@ -174,11 +202,14 @@ typedef struct {
 
 /* One tile's queries against the keys and values of one head, in all lanes. False if memory ran out. */
 static bool attend_tile(
-    Layout *layout, Tile tile, Matrix asked, Matrix keys, Matrix values, Matrix outputs, float scale
+    Layout *layout, Tile tile, Matrix asked, Matrix keys, Matrix values, Matrix outputs, Scoring scoring
 ) {
     long size = layout->size, group = layout->query_heads / layout->heads, rows = tile.count * group;
+    /* Whole panels that lie before every token's window are left out, as if the lane began after them. */
+    long hidden = tile.position < scoring.window ? 0 : (tile.position + 1 - scoring.window) / PANEL * PANEL;
+    tile.position -= hidden, tile.lane_start += hidden, tile.twin_start += hidden;
     long seen = tile.position + tile.count, length = (seen + PANEL - 1) / PANEL * PANEL;
-    long shared = tile.shared / 4 * 4;
+    long shared = tile.shared / 4 * 4 - hidden;
 #define SLOT(position) ((position) + ((position) < shared ? tile.twin_start : tile.lane_start))
     float *room = aligned_alloc(64, 4 * (size * PANEL + rows * (2 * size + length + PANEL)));
     if (!room) return false;
@@ -190,7 +221,7 @@ static bool attend_tile(
 
     for (long row = 0; row < rows; row++) {
         floats *query = (floats *)from(asked, row / group, row % group * size).at;
-        for (long at = 0; at < size / WIDTH; at++) ((floats *)from(queries, row, 0).at)[at] = query[at] * scale;
+        for (long at = 0; at < size / WIDTH; at++) ((floats *)from(queries, row, 0).at)[at] = query[at] * scoring.scale;
     }
     for (long first = 0; first < seen; first += PANEL) {
         /* A lane holds whole blocks, so the last four keys are inside it. */
@@ -198,8 +229,11 @@ static bool attend_tile(
             turn_four(from(keys, SLOT(key), 0), from(values, SLOT(key), 0), from(turned, 0, key - first), size);
         multiply((Product){from(scores, 0, first), zeros, queries, turned, size}, rows, false, turned.at);
     }
-    for (long row = 0; row < rows; row++)
-        totals[row] = weigh(from(scores, row, 0).at, tile.position + row / group + 1, length);
+    for (long row = 0; row < rows; row++) {
+        long end = tile.position + row / group + 1;
+        float sink = scoring.sinks[row % group];
+        totals[row] = weigh(from(scores, row, 0).at, end - scoring.window, end, length, scoring.cap, sink);
+    }
     for (long first = 0, depth; first < seen; first += depth) {
         depth = least(VALUES_AT_ONCE, (first < shared ? shared : seen) - first);
         for (long at = 0; at < size; at += PANEL) {
@@ -218,7 +252,9 @@ static bool attend_tile(
 
 /* Writes the step's keys and values into one layer's `memory`, which is (2, heads, slots, size), and attends over it.
  * `projected` is (tokens, query then key then value heads, size), and `size` is a multiple of PANEL. */
-bool attend(Layout *layout, float *projected, float *memory, float *results, float scale) {
+bool attend(
+    Layout *layout, float *projected, float *memory, float *results, float *sinks, float scale, float cap, long window
+) {
     long heads = layout->heads, size = layout->size, slots = layout->slots, width = layout->query_heads * size;
     Matrix tokens = {projected, width + 2 * heads * size}, stored = {memory, size}, outputs = {results, width};
     bool done = true;
@@ -237,7 +273,8 @@ bool attend(Layout *layout, float *projected, float *memory, float *results, flo
                 long column = head * width / heads;
                 Matrix keys = from(stored, head * slots, 0), values = from(keys, heads * slots, 0);
                 Matrix asked = from(tokens, tile.index, column), given = from(outputs, tile.index, column);
-                done = attend_tile(layout, tile, asked, keys, values, given, scale) && done;
+                Scoring scoring = {scale, cap, sinks + column / size, window};
+                done = attend_tile(layout, tile, asked, keys, values, given, scoring) && done;
             }
     }
     return done;

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import logging
 import os
 import shlex
 import subprocess
@@ -18,7 +17,6 @@ _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 _PROCESSORS = {"AVX2": (8, ["-mavx2", "-mfma"]), "AVX512": (16, ["-mavx512f", "-mfma"])}
 """The floats in a vector register, and the compiler's flags."""
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,19 +39,27 @@ class Kernels:
 
 
 def kernels_for(tensor: torch.Tensor) -> Kernels | None:
+    return found if isinstance(found := _kernels_or_failure(tensor), Kernels) else None
+
+
+def compile_failure(tensor: torch.Tensor) -> str | None:
+    """None also where there are no kernels to compile for such a tensor."""
+    return found if isinstance(found := _kernels_or_failure(tensor), str) else None
+
+
+def _kernels_or_failure(tensor: torch.Tensor) -> Kernels | str | None:
     return _for_this_machine() if tensor.is_cpu and tensor.dtype == torch.float32 else None
 
 
 @functools.cache
-def _for_this_machine() -> Kernels | None:
+def _for_this_machine() -> Kernels | str | None:
     processor = _PROCESSORS.get(torch.backends.cpu.get_cpu_capability())
     if sys.platform != "linux" or processor is None:
         return None
     try:
         return compile_kernels(*processor)
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
-        _log.warning("Sampling is slower, since its kernels did not compile. Install gcc, or name it in CC. %s", error)
-        return None
+        return str(error)
 
 
 def compile_kernels(width: int, processor_flags: list[str]) -> Kernels:
@@ -68,7 +74,9 @@ def compile_kernels(width: int, processor_flags: list[str]) -> Kernels:
             built.replace(path)
     library, pointer, number = ctypes.CDLL(str(path)), ctypes.c_void_p, ctypes.c_long
     library.product.argtypes, library.product.restype = [pointer] * 4 + [number] * 4, None
+    library.routed_product.argtypes = [*library.product.argtypes, pointer, number]
+    library.routed_product.restype = ctypes.c_bool
     library.normalise.argtypes, library.normalise.restype = [pointer] * 3 + [number] * 2 + [ctypes.c_float], None
     library.gate.argtypes, library.gate.restype = [pointer] * 2 + [number] * 2, None
-    library.attend.argtypes, library.attend.restype = [pointer] * 4 + [ctypes.c_float], ctypes.c_bool
+    library.attend.argtypes, library.attend.restype = [pointer] * 5 + [ctypes.c_float] * 2 + [number], ctypes.c_bool
     return Kernels(library, 2 * width)

@@ -32,6 +32,10 @@ class Lane:
     adapter: Adapter | None
     prefixes: list[bytes] = field(default_factory=list)
     """The name of each position computed so far."""
+    state: int = 0
+    """The slot of the recurrent layers' state after the last of them."""
+    stops: list[int] = field(default_factory=list)
+    """The lengths at which that state is kept as a snapshot."""
 
 
 class Lanes:
@@ -40,7 +44,7 @@ class Lanes:
     ) -> None:
         """`token_shape` is (layers, key-value heads, head size). `budget` is in bytes."""
         layers, heads, size = token_shape
-        self._usual_slots = whole_blocks(budget // (2 * layers * heads * size * dtype.itemsize))
+        self._usual_slots = whole_blocks(budget // (2 * max(layers, 1) * heads * size * dtype.itemsize))
         self.memory = torch.empty(layers, 2, heads, 0, size, dtype=dtype, device=device)
         self._busy: list[Lane] = []
         self._idle: list[Lane] = []

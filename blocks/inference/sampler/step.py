@@ -3,6 +3,8 @@
 from bisect import bisect
 from dataclasses import dataclass
 
+import torch
+
 from blocks.inference.sampler.adapters import Adapter
 from blocks.inference.sampler.lanes import Lane, whole_blocks
 
@@ -10,6 +12,32 @@ ROW_MULTIPLE = 4
 """Matrix libraries round the rows of a smaller remainder differently, which would make a row depend on its batch."""
 Spans = list[tuple[Adapter, slice]]
 """Which of a step's tokens each LoRA applies to."""
+NO_WINDOW = 2**30
+NO_SINK = -1e30
+"""Finite, so that a running softmax can start from it."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer's attention weighs its keys."""
+
+    scale: float
+    window: int
+    """A token sees this many positions, its own among them."""
+    cap: float
+    """Scores become `cap * tanh(score / cap)`, unless this is 0."""
+    sinks: torch.Tensor
+    """In float32, a further score for each query head, which has no value."""
+
+
+@dataclass
+class Segment:
+    """One lane's tokens in a step, by index, and the slots of its recurrent state before and after them."""
+
+    tokens: list[int]
+    before: int
+    after: int
+    adapter: Adapter | None
 
 
 @dataclass
@@ -40,14 +68,17 @@ class Step:
         self.written_slots: list[int] = []
         self.written_tokens: list[int] = []
         self.tiles: list[Tile] = []
+        self.segments: dict[bytes, Segment] = {}
         self._span_start = 0
         self._latest_lanes: list[Lane] = []
 
-    def feed(self, lane: Lane, tokens: list[int], prefixes: list[bytes], allowance: int) -> int:
-        """Adds what the lane lacks, computing at most `allowance` new tokens. Returns the length it will reach."""
+    def feed(self, lane: Lane, tokens: list[int], prefixes: list[bytes], end: int, allowance: int) -> int:
+        """Adds what the lane lacks up to `end`, computing at most `allowance` tokens. Returns the length it reaches."""
         tile = None
-        for position in range(len(lane.prefixes), len(tokens)):
-            if prefixes[position] not in self.index_of:
+        for position in range(len(lane.prefixes), end):
+            if prefixes[position] in self.index_of:
+                tile = None
+            else:
                 if allowance <= 0:
                     return position
                 allowance -= 1
@@ -59,7 +90,7 @@ class Step:
                 self.positions.append(position)
             self.written_slots.append(lane.start + position)
             self.written_tokens.append(self.index_of[prefixes[position]])
-        return len(tokens)
+        return end
 
     def end_span(self, adapter: Adapter | None) -> None:
         """Says whose the tokens fed since the last call are."""

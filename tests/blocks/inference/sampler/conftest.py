@@ -26,10 +26,10 @@ def computed(monkeypatch):
 
     counts, logits = [], Network.logits
 
-    def counting(network, step, memory, wanted):
+    def counting(network, step, memory, *others):
         if memory.shape[3] > 64:  # The self-check's is no larger.
             counts.append(len(step.index_of))
-        return logits(network, step, memory, wanted)
+        return logits(network, step, memory, *others)
 
     monkeypatch.setattr(Network, "logits", counting)
     return counts
@@ -41,7 +41,7 @@ def fast_paths(monkeypatch):
     from blocks.inference.sampler import engine
 
     made, make = [], engine.ContinuousBatch
-    monkeypatch.setattr(engine, "ContinuousBatch", lambda model: made.append(make(model)) or made[-1])
+    monkeypatch.setattr(engine, "ContinuousBatch", lambda *given: made.append(make(*given)) or made[-1])
     return made
 
 

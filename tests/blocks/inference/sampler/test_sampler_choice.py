@@ -29,6 +29,14 @@ def test_no_draw_reaches_an_impossible_token(draw):
     assert choose_tokens(logits, [request([0])], [draw])[0][0] in (300, 600)
 
 
+def test_rows_with_different_cuts_choose_together_as_they_do_alone():
+    logits = torch.randn(24, 3000, generator=torch.Generator().manual_seed(0))
+    cuts = [(1, 0), (0.01, 0), (0.95, 0), (1, 3), (0.5, 200), (0.9, 5000)] * 4
+    requests, draws = [request([0], top_p=p, top_k=k) for p, k in cuts], [n / 24 for n in range(24)]
+    alone = [choose_tokens(logits[[n]], [requests[n]], [draws[n]])[0] for n in range(24)]
+    assert choose_tokens(logits, requests, draws) == alone
+
+
 def test_a_top_p_of_zero_keeps_the_likeliest_token():
     assert choose_tokens(torch.tensor([[0.0, 0.2, 0.1]]), [request([0], top_p=0)], [0.99])[0][0] == 1
 

@@ -1,6 +1,5 @@
 import copy
 import random
-import re
 
 import pytest
 import torch
@@ -8,8 +7,7 @@ import torch
 from blocks.inference.sampler import continuous
 from tests.support.sampling import logprob_error, model_of, request, sample, save_adapter, tokens
 
-FAST = ["llama", "qwen3", "gpt2"]
-EVERY = [*FAST, "mistral", "lfm2"]
+EVERY = ["llama", "qwen3", "gpt2", "mistral", "lfm2"]
 pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
 on_known_kernels = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() != "AVX2", reason="established for the libraries' AVX2 kernels only"
@@ -30,8 +28,7 @@ def test_greedy_output_is_that_of_generate(start, caplog, family):
         ids = torch.tensor([asked.prompt])
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=asked.max_tokens)
         assert asked.prompt + sampled.ids == expected[0].tolist()
-    assert re.findall("more slowly: (.*)", caplog.text) == (["it has conv layers."] if family == "lfm2" else [])
-    assert "without a cache" not in caplog.text
+    assert "slowly" not in caplog.text
 
 
 @pytest.mark.parametrize("family", EVERY)
@@ -109,22 +106,6 @@ def test_rows_stay_exact_through_evictions_moves_and_prompts_beyond_the_budget(
             assert logprob_error(model, asked, sampled) < 1e-4
             seen.append(asked.prompt + sampled.ids)
     assert fast_paths[0]._lanes.memory.nbytes == 512 * 512
-
-
-def test_a_recurrent_model_is_exact_over_its_own_cache(start, caplog):
-    requests = [request(tokens(3)), request(tokens(9))]
-    for asked, sampled in zip(requests, sample(start(model_of("mamba")), *requests), strict=True):
-        assert logprob_error(model_of("mamba"), asked, sampled) < 1e-4
-    assert "without a cache" not in caplog.text
-
-
-def test_the_self_checks_catch_a_model_that_mixes_positions_outside_attention(start, caplog):
-    model = copy.deepcopy(model_of("llama"))
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
-    sampler, asked = start(model), request(tokens(9), 4)
-    assert logprob_error(model, asked, sample(sampler, asked, request(tokens(12, seed=1)))[0]) < 1e-4
-    assert "sampled in fixed batches, more slowly: a self-check" in caplog.text
-    assert "sampled without a cache" in caplog.text
 
 
 def test_bfloat16_takes_the_fast_path(start, fast_paths, tmp_path):

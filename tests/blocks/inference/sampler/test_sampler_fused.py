@@ -28,13 +28,13 @@ def with_uneven_gains_and_biases(family):
 def test_layers_are_exact_under_a_lora_of_some_projections(
     start, arithmetic, fast_paths, tmp_path, monkeypatch, family, fused
 ):
-    monkeypatch.setattr(network, "can_pack", lambda _: fused)
+    monkeypatch.setattr(network, "can_pack", lambda *_: fused)
     model = with_uneven_gains_and_biases(family)
     adapter, adapted = save_adapter(model, tmp_path, target_modules=["k_proj", "v_proj", "up_proj"])
     sampler, requests = start(model), [request(tokens(9)), request(tokens(9), adapter=adapter)]
     for one, asked, sampled in zip([model, adapted], requests, sample(sampler, *requests), strict=True):
         assert logprob_error(one, asked, sampled) < 1e-4
-    layer = fast_paths[0]._network._model.model.layers[0]
+    layer = fast_paths[0]._network.model.model.layers[0]
     assert isinstance(layer, type(model.model.layers[0])) != fused
 
 

@@ -3,13 +3,13 @@ import math
 
 import pytest
 import torch
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import rms_norm, silu
 
 from blocks.inference.sampler import kernels
-from blocks.inference.sampler.attention import CompiledAttention
+from blocks.inference.sampler.attention import best_attention
 from blocks.inference.sampler.lanes import Lane, extend_prefixes
 from blocks.inference.sampler.products import packed_product
-from blocks.inference.sampler.step import Step
+from blocks.inference.sampler.step import NO_SINK, NO_WINDOW, Scoring, Step
 from tests.support.sampling import logprob_error, model_of, request, sample, tokens
 
 
@@ -35,6 +35,15 @@ def test_packing_loses_no_bit_of_any_weight(compiled, last_bit):
     assert torch.equal(packed_product(weight, None)(torch.eye(33)), weight.T)
 
 
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16])
+def test_a_routed_product_gives_each_row_its_experts_weight(compiled, stored_as):
+    weight, bias, rows = torch.randn(4, 41, 50).mT.to(stored_as).float(), torch.randn(4, 50), torch.randn(9, 41)
+    product, experts = packed_product(weight, bias), torch.tensor([0, 2, 2, 2, 2, 2, 2, 2, 3])
+    torch.testing.assert_close(product(rows, experts), (weight[experts] @ rows[..., None])[..., 0] + bias[experts])
+    with pytest.raises(IndexError):
+        product(rows, experts + 1)
+
+
 def test_a_product_refuses_rows_that_it_would_misread(compiled):
     product = packed_product(torch.ones(8, 8), None)
     for rows in (torch.ones(2, 7), torch.ones(2, 8).bfloat16()):
@@ -51,25 +60,36 @@ def test_norm_and_gate_are_torchs_over_the_whole_range(compiled):
 
 
 @pytest.mark.parametrize("group", [1, 3, 8])
-@pytest.mark.parametrize("spread", [1, 20], ids=["even", "peaked"])
-def test_attention_is_causal_attention_whatever_else_the_memory_holds(compiled, group, spread):
+@pytest.mark.parametrize(
+    ("spread", "window", "cap", "sinks"),
+    [(1, NO_WINDOW, 0, False), (20, NO_WINDOW, 0, False), (1, 37, 0, False), (1, 5, 0, True), (20, 70, 9, True)],
+    ids=["even", "peaked", "window", "sinks", "cap"],
+)
+def test_attention_is_the_plain_formulas_whatever_else_the_memory_holds(arithmetic, group, spread, window, cap, sinks):
     """The lanes begin alike, and grow by pieces that end inside blocks."""
     heads, size, common = 2, 32, 71
-    memory = torch.full((1, 2, heads, 2 * 160, size), math.nan)
+    sinks = 2 + torch.randn(group * heads) if sinks else torch.full([group * heads], NO_SINK)
+    scorings, memory = [Scoring(size**-0.5, window, cap, sinks)], torch.zeros(1, 2, heads, 2 * 160, size)
+    attention = best_attention(memory, scorings, pytest.fail)
+    memory.fill_(math.nan if kernels.kernels_for(memory) else 99)
     ids = [[*tokens(common), n, *tokens(80, seed=n)] for n in (1, 2)]
     projected = torch.randn(2, len(ids[0]), (group + 2) * heads, size)
     projected[:, :, : group * heads] *= spread
     projected[1, :common] = projected[0, :common]
-    parts = projected.double().transpose(1, 2).split([group * heads, heads, heads], dim=1)
-    expected = scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
+    queries, keys, values = projected.double().transpose(1, 2).split([group * heads, heads, heads], dim=1)
+    scores = size**-0.5 * queries @ keys.repeat_interleave(group, dim=1).mT
+    seen = torch.ones_like(scores).tril().triu(1 - min(window, 999))
+    weights = (cap * (scores / cap).tanh() if cap else scores).exp() * seen
+    weights /= weights.sum(dim=-1, keepdim=True) + sinks.double().exp()[:, None, None]
+    expected = (weights @ values.repeat_interleave(group, dim=1)).transpose(1, 2).flatten(2)
     lanes = [Lane(0, 160, None), Lane(160, 160, None)]
     for length in (1, 45, 75, 76, 152):
         step, owners, named = Step(), [], [[], []]
         for owner, lane in enumerate(lanes):
             extend_prefixes(named[owner], ids[owner][:length], None)
-            step.feed(lane, ids[owner][:length], named[owner], length)
+            step.feed(lane, ids[owner], named[owner], length, length)
             owners += [owner] * (len(step.ids) - len(owners))
-        found = CompiledAttention(compiled, step, memory, group * heads)(projected[owners, step.positions], None)
+        found = attention(step, memory, scorings)(projected[owners, step.positions])
         torch.testing.assert_close(found, expected[owners, step.positions].float(), atol=3e-6 * spread, rtol=0)
         lanes[0].prefixes, lanes[1].prefixes = named
     assert (step.tiles[-1].twin_start, step.tiles[-1].shared) == (0, common)

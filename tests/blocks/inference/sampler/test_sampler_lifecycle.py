@@ -18,7 +18,7 @@ def test_a_request_joins_a_batch_in_progress(start):
     assert not endless.done()
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "mamba"])
 def test_cancelling_frees_the_row(start, monkeypatch, family):
     monkeypatch.setattr(continuous, "MAX_ROWS", 1)
     monkeypatch.setattr(general, "MAX_ROWS", 1)
@@ -31,7 +31,7 @@ def test_cancelling_frees_the_row(start, monkeypatch, family):
     assert len(last.result(60).ids) == 3
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "mamba"])
 def test_closing_fails_whatever_is_unfinished(start, family):
     sampler = start(model_of(family))
     futures = submit_together(sampler, *(request(tokens(5), n) for n in [1] + [ENDLESS] * 70))
@@ -60,7 +60,7 @@ def test_a_senseless_request_is_refused(start, asked, words):
 def test_a_request_that_breaks_the_forward_pass_fails_alone(start, monkeypatch, path):
     model = model_of("gpt2")
     if path == "general":
-        monkeypatch.setattr(continuous.ContinuousBatch, "accepts", lambda *_: False)
+        monkeypatch.setattr(continuous.ContinuousBatch, "obstacle", lambda *_: "Any request")
     good = [request(tokens(5), 10, seed=seed) for seed in range(3)]
     expected = sample(start(model), *good)
     past_the_last_position = request(tokens(698), 10)
