@@ -23,6 +23,8 @@ class PolicyLoss:
     kl_beta: float = 0.0
     on_policy: bool = False
     """These weights sampled, so the ratio is 1, free of the sampler's rounding, which varies with its batches."""
+    importance_cap: float | None = None
+    """On policy, each advantage is weighted by trainer probability / sampler probability, up to this."""
 
 
 @dataclass(frozen=True)

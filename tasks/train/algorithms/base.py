@@ -68,7 +68,7 @@ class Algorithm(ABC):
     def loss(self, on_policy: bool) -> PolicyLoss:
         training = self.training
         high = training.eps_clip if training.eps_clip_high is None else training.eps_clip_high
-        return PolicyLoss(training.loss, training.eps_clip, high, training.kl_beta, on_policy)
+        return PolicyLoss(training.loss, training.eps_clip, high, training.kl_beta, on_policy, importance_cap=2.0)
 
     def batch(self, groups: Sequence[Group]) -> Batch:
         training, batch, kept = self.training, Batch(), []

@@ -15,6 +15,8 @@ from tasks.train.algorithms.base import Batch, Group
 from tasks.train.rl.update import describe_rollouts
 
 _MOST_IDLE_STEPS = 10
+# Of the mean. bfloat16 and a router's near ties move single tokens by far more.
+_LARGE_GAP = 0.1
 
 
 class CannotLearn(StageFailed):
@@ -77,6 +79,13 @@ class History:
             notices.append(
                 f"The evaluator failed on {counted(crashes, 'reply', 'replies')} of the model. Each was trained on "
                 f"with reward 0, or its group's lowest, and also counts towards max_error_rate. {CRASH_REMEDY}"
+            )
+        gaps = [(point.get("mean_logprob_gap", 0), point["step"]) for point in self.curve if not point.get("staleness")]
+        if (worst := max(gaps, default=(0, 0)))[0] > _LARGE_GAP:
+            notices.append(
+                f"At step {worst[1]} the sampler's log-probabilities were {worst[0]:.2f} from the trainer's on "
+                "average, which is more than rounding explains. Importance sampling corrects only part of that. "
+                "Sample the same weights at the same precision, with top_p and top_k off."
             )
         return notices
 

@@ -46,7 +46,8 @@ def _divergences(tokens: Sequence[tuple[Sample, list[float]]], loss: PolicyLoss)
             kls.append(math.expm1(drift) - drift)
             is_over = ratio > 1 + loss.clip_high if advantage > 0 else ratio < 1 - loss.clip_low
             clipped += loss.kind == "ppo" and not loss.on_policy and advantage != 0 and is_over
-    return {"kl": statistics.fmean(kls), "clipped": clipped / len(gaps), "logprob_gap": max(gaps)}
+    figures = {"kl": statistics.fmean(kls), "clipped": clipped / len(gaps)}
+    return figures | {"logprob_gap": max(gaps), "mean_logprob_gap": statistics.fmean(gaps)}
 
 
 def describe_rollouts(groups: Sequence[Group], prefix: str = "") -> dict[str, float]:
