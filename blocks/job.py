@@ -60,6 +60,10 @@ class Job:
     """The run that began this refresh, which may be an earlier one."""
     deadline: float | None = None
 
+    def __post_init__(self) -> None:
+        # Samplers outlive stages, and tell of their fallbacks from threads of their own.
+        self.policies.show_notice = self.display.notice
+
     @property
     def run_id(self) -> str:
         return self.run.path.name

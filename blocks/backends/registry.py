@@ -8,6 +8,7 @@ from blocks.backends.base import Backend
 from blocks.backends.hosted.backend import HostedBackend
 from blocks.envs.plugins.loading import entry_point_names, load_entry_point
 from blocks.inference.pool import PolicyPool
+from blocks.inference.vllm.launch import VllmUse
 from blocks.models.remote import Remote
 from blocks.plan import Plan
 from rollflow.config.extensions import Tables
@@ -62,5 +63,9 @@ def backend_tables(keys: Collection[str]) -> Tables:
 
 def policy_pool(plan: Plan | None = None) -> PolicyPool:
     """One that can also sample hosted weights."""
-    limits: Any = (plan.endpoint_limits(), plan.config.data.max_prompt_length, plan.model) if plan else ()
+    limits: Any = ()
+    if plan:
+        # The gate samples the old weights beside the new, which only a LoRA lets one server do.
+        models = len(plan.local_models()) + (plan.trains and not plan.model.lora_rank)
+        limits = (plan.endpoint_limits(), plan.config.data.max_prompt_length, VllmUse(plan.model, models, plan.has_rl))
     return PolicyPool(*limits, hosted_sampler=lambda remote, *rest: host_of(remote).sampler(remote, *rest))

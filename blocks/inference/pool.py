@@ -1,23 +1,20 @@
 """The models, connections and gateway that the stages of one run share. Each starts on first use."""
 
 import gc
-import os
-import shutil
+import logging
 import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from blocks.event_loop import BackgroundLoop
 from blocks.inference.base import Policy
+from blocks.inference.vllm.launch import INSTALL, VllmUse, samples_with_vllm
 from blocks.models import loading
-from blocks.models.hub import files_folder
 from blocks.models.remote import Remote
 from blocks.models.weights import Weights
 from rollflow.config.per_env import PolicySpec
 from rollflow.config.schema import ModelConfig
-from rollflow.errors import Missing
 
 if TYPE_CHECKING:
     from blocks.inference.endpoint import Connection
@@ -27,11 +24,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 ENDPOINT_CONCURRENCY = 32
 LOCAL_CONCURRENCY = 64
-NO_VLLM = "model.sampler is vllm, and no `vllm` program is on the PATH. Run: pip install vllm"
 
 
-def vllm_program() -> str | None:
-    return shutil.which("vllm", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
+def free_gpu_memory() -> None:
+    """torch keeps what this process has freed, where vLLM's process cannot use it."""
+    if (cuda := sys.modules.get("torch.cuda")) and loading.has_gpu():
+        gc.collect()
+        cuda.empty_cache()
 
 
 class PolicyPool:
@@ -39,13 +38,15 @@ class PolicyPool:
         self,
         limits: Mapping[str, int] | None = None,
         max_prompt_length: int | None = None,
-        model: ModelConfig | None = None,
+        use: VllmUse | None = None,
         hosted_sampler: "Callable[[Remote, Any, PolicyPool], TokenSampler] | None" = None,
     ) -> None:
-        """`limits` is the most calls in flight, by base URL. `model` chooses the sampler."""
+        """`limits` is the most calls in flight, by base URL. `use` chooses the sampler."""
         self.loop = BackgroundLoop()
         self._limits, self._max_prompt_length = limits or {}, max_prompt_length
-        self._model, self._hosted_sampler = model or ModelConfig(), hosted_sampler
+        self._use, self._hosted_sampler = use or VllmUse(ModelConfig()), hosted_sampler
+        self.show_notice: Callable[[str], None] = logging.getLogger(__name__).warning
+        self._told: set[str] = set()
         self._connections: dict[str, Connection] = {}
         self._samplers: dict[Any, TokenSampler] = {}
         self._local: dict[str, LocalPolicy] = {}
@@ -77,7 +78,7 @@ class PolicyPool:
                 self._shared[key] = make()
             return self._shared[key]
 
-    def local(self, weights: Weights, allow_vllm: bool = True) -> "LocalPolicy":
+    def local(self, weights: Weights) -> "LocalPolicy":
         """Adapters of one base model share its weights. Hosted weights are sampled by their service."""
         with self._loading:
             from blocks.inference.local import LocalPolicy
@@ -86,26 +87,44 @@ class PolicyPool:
                 renderer = weights.load_renderer()
                 base = _sampler_key(weights)
                 if base not in self._samplers:
-                    self._samplers[base] = self._new_sampler(weights, allow_vllm)
+                    self._samplers[base] = self._new_sampler(weights)
                 lengths = (loading.context_length(weights), self._max_prompt_length)
                 self._local[weights.identity] = LocalPolicy(self._samplers[base], renderer, weights.adapter, *lengths)
             return self._local[weights.identity]
 
-    def _new_sampler(self, weights: Weights, allow_vllm: bool) -> "TokenSampler":
+    def _new_sampler(self, weights: Weights) -> "TokenSampler":
         if weights.remote:
             assert self._hosted_sampler is not None
             return self._hosted_sampler(weights.remote, weights.load_tokenizer(), self)
-        choice = self._model.sampler if allow_vllm else "builtin"
-        if choice == "vllm" or (choice == "auto" and vllm_program() and loading.has_gpu()):
-            if (program := vllm_program()) is None:
-                raise Missing(NO_VLLM)
-            from blocks.inference.vllm import VllmSampler
-
-            folder = files_folder(weights.base, weights.revision)
-            return VllmSampler(program, folder, weights.dtype, self._model.vllm_args, self.loop)
         from blocks.inference.sampler.engine import Sampler
 
-        return Sampler(loading.load_base_model(weights))
+        def builtin() -> Sampler:
+            return Sampler(loading.load_base_model(weights), self._notice)
+
+        if not samples_with_vllm(self._use.model):
+            if self._use.model.sampler == "auto" and loading.has_gpu():
+                self._notice(f"The built-in sampler runs on the GPU, where vLLM is faster. {INSTALL}")
+            return builtin()
+        if weights.is_snapshot:
+            self._notice("vLLM takes new weights only as a LoRA. The built-in sampler takes its place, more slowly.")
+            return builtin()
+        from blocks.inference.vllm.sampler import VllmSampler
+
+        return VllmSampler(self._use, weights, self.loop, builtin, self._notice)
+
+    def _notice(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self.show_notice(text)
+
+    def make_room_to_train(self) -> None:
+        """A vLLM that takes turns with the trainer sleeps until it is next asked to sample."""
+        if self._use.model.vllm.placement == "sleep":
+            from blocks.inference.vllm.sampler import VllmSampler
+
+            for sampler in list(self._samplers.values()):
+                if isinstance(sampler, VllmSampler):
+                    sampler.sleep()
 
     def gateway(self) -> "Gateway":
         from blocks.inference.gateway import Gateway
@@ -122,7 +141,7 @@ class PolicyPool:
                 sampler.close()
 
     def unload_models(self) -> None:
-        """Frees their memory and what was rented for them, as before training."""
+        """Frees their memory and what was rented for them, as before training. After it, the trainer's goes too."""
         with self._loading:
             had_any = any(not is_hosted for is_hosted, *_ in self._samplers)
             while self._samplers:
@@ -130,6 +149,7 @@ class PolicyPool:
             self._local.clear()
             if had_any:
                 gc.collect()
+            free_gpu_memory()
 
     def close(self) -> None:
         self.unload_models()

@@ -120,7 +120,7 @@ class WorkPoolExecutor:
         with self._lock:
             if self._bundle is None:
                 register_automations()
-                names = (policy.api_key_var for policy in self._plan.policies() if policy.api_key_var)
+                names = filter(None, (each.api_key_var for each in (*self._plan.policies(), self._plan.model.vllm)))
                 keys = {name: os.environ[name] for name in names if name in os.environ}
                 self._bundle = save_secret(Bundle.pack(self._plan.composed, store, keys).to_text())
             if pool not in self._deployments:

@@ -4,8 +4,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from blocks.backends.base import refuse
 from blocks.backends.hosted.backend import HostedBackend
 from blocks.backends.registry import backend_of, host_of, hosts
+from blocks.inference.vllm.launch import is_asked_for, program_of
 from blocks.models.registry import PREFIX, Registry
 from blocks.models.remote import REMOTE_RECORD, Remote
 from blocks.models.weights import check_name
@@ -83,3 +85,28 @@ def check_policy(plan: Plan, policy: PolicySpec) -> None:
                 "or remove api_key_var if the server needs no key."
             )
         secrets.remember(os.environ[policy.api_key_var])
+
+
+def check_vllm(plan: Plan) -> None:
+    table = plan.model.vllm
+    if not is_asked_for(plan.model):
+        plan.note_idle("model.sampler is builtin", *([("model", "vllm")] if plan.model.sampler == "builtin" else []))
+        return
+    if table.base_url:
+        if table.placement != "shared":
+            remedy = "Remove it, and keep the trainer off that server's GPUs with CUDA_VISIBLE_DEVICES"
+            refuse(plan, "model.vllm.placement", "the server at base_url is already placed", remedy)
+        own = [("model", "vllm", key) for key in ("program", "tensor_parallel_size", "data_parallel_size")]
+        plan.note_idle("the server at model.vllm.base_url is already running", ("model", "vllm_args"), *own)
+    else:
+        plan.note_idle("there is no model.vllm.base_url", ("model", "vllm", "api_key_var"))
+    if table.placement == "sleep" and plan.has_rl and plan.config.training.asynchronous.enable:
+        remedy = 'Use "dedicated" or "shared", or turn training.asynchronous off'
+        refuse(plan, "model.vllm.placement", "a sleeping vLLM cannot sample while a step trains", remedy)
+    if plan.work_pools or (plan.trains and backend_of(plan).executor):
+        return  # Other machines sample.
+    with plan.gathering("model.vllm"):
+        if table.base_url:
+            check_policy(plan, PolicySpec("", table.base_url, table.api_key_var))
+        else:
+            program_of(table)

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from blocks.backends.registry import backend_of, host_of
+from blocks.backends.registry import host_of
 from blocks.data import registry as named_datasets
 from blocks.envs.catalog import Source, open_source
-from blocks.inference.pool import NO_VLLM, vllm_program
 from blocks.plan import EnvPlan, Plan, Splits
 from rollflow.config.compose import Composed, source_id
 from rollflow.config.dialects import VERIFIERS_OWNER
@@ -18,7 +17,7 @@ from rollflow.config.settings import Setting, Tier
 from rollflow.config.source_id import find_path
 from rollflow.errors import BadInput, Missing, did_you_mean
 from tasks.planning.agents import Provided, load_agent_and_evaluators
-from tasks.planning.availability import check_model, check_trainable, hosted_incumbent, locate
+from tasks.planning.availability import check_model, check_trainable, check_vllm, hosted_incumbent, locate
 from tasks.planning.entrypoint import Entrypoint, load_entrypoint
 from tasks.planning.support import check_backend, name_idle_keys, name_idle_template_args
 from tasks.planning.workloads import check_env_keys, plan_workloads
@@ -39,9 +38,7 @@ def make_plan(composed: Composed) -> Plan:
     if plan.has_rl and not any(env.weight for env in config.env):
         raise BadInput(f"{config.training.method} needs an environment with a weight above 0. Add an [[env]].")
     name_idle_keys(plan)
-    samples_here = not plan.work_pools and not (plan.trains and backend_of(plan).executor)
-    if plan.model.sampler == "vllm" and samples_here and vllm_program() is None:
-        plan.missing.append(NO_VLLM)
+    check_vllm(plan)
     if plan.trains:
         _plan_training(plan)
     entrypoint = None
@@ -62,6 +59,9 @@ def located_model(composed: Composed) -> ModelConfig:
     for key in ("name", "tokenizer_model", "chat_template"):
         if setting := composed.settings.get(("model", key)):
             located[key] = locate(setting.value, setting.folders)
+    if (setting := composed.settings.get(("model", "vllm", "program"))) and "/" in setting.value:
+        program = setting.folder / Path(setting.value).expanduser()
+        located["vllm"] = model.vllm.model_copy(update={"program": str(program)})
     return model.model_copy(update=located)
 
 

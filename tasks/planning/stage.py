@@ -29,7 +29,7 @@ from tasks.planning.availability import hosted_incumbent, hosted_model
 from tasks.stage import Report, Stage
 
 FORMAT = 1
-_NOT_ABOUT_WEIGHTS = {"name", "lora_rank", "lora_alpha", "sampler", "vllm_args"}
+_NOT_ABOUT_WEIGHTS = {"name", "lora_rank", "lora_alpha", "sampler", "vllm_args", "vllm"}
 
 
 class Resolve(Stage):

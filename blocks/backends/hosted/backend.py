@@ -31,6 +31,7 @@ _NOT_HONOURED: dict[Key, str] = {
     ("model", "dtype"): _RUNS_THE_MODEL,
     ("model", "sampler"): _RUNS_THE_MODEL,
     ("model", "vllm_args"): _RUNS_THE_MODEL,
+    ("model", "vllm"): _RUNS_THE_MODEL,
     ("training", "gradient_checkpointing"): _RUNS_THE_MODEL,
     ("training", "micro_batch_size"): _CUTS_THE_BATCH,
     ("training", "max_pass_tokens"): _CUTS_THE_BATCH,

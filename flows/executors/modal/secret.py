@@ -35,7 +35,7 @@ class RunSecret:
         config = plan.config
         blocks = {table.block for table in (config.rollout, config.eval, *config.env) if table.block}
         endpoints = {name: load_endpoint(name) for name in blocks}
-        names = [policy.api_key_var for policy in plan.policies()]
+        names = [policy.api_key_var for policy in (*plan.policies(), plan.model.vllm)]
         names += _WANDB if "wandb" in config.training.logger else ()
         for block in config.credentials:
             names += load_block(CredentialsBlock, block).variables.get_secret_value()

@@ -11,6 +11,7 @@ from itertools import islice
 from blocks.backends.base import Point
 from blocks.backends.trainer import Session
 from blocks.files import replacing
+from blocks.inference.pool import PolicyPool
 from rollflow.config.schema import RunFile
 from rollflow.digests import derive_seed
 from rollflow.records import Task
@@ -34,6 +35,7 @@ class RlLoop:
     collectors: Mapping[str, Collector]
     seed: int
     history: History
+    policies: PolicyPool
 
     async def run(self, checkpoints: Checkpoints, on_point: Callable[[Point], None]) -> None:
         curve = self.history.curve = (checkpoints.resume() or {}).get("curve", [])
@@ -108,6 +110,7 @@ class RlLoop:
         oldest = min((turn.weights_version for turn in turns if turn.weights_version is not None), default=step)
         point = self.history.record_step(step + 1, groups, batch) | {"staleness": step - oldest}
         if batch.has_signal:
+            self.policies.make_room_to_train()
             rate = learning_rate_at(step, self.schedule.steps, training)
             point |= update(self.session, batch, training, rate, algorithm.loss(on_policy=oldest == step))
             if not math.isfinite(point["loss"] + point.get("grad_norm", 0.0)):

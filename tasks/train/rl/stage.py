@@ -81,7 +81,8 @@ class RlTraining(Training):
                 with cast(StepBackend, self._backend).open(run) as session:
                     versions = Versions(session, run.work / "versions")
                     collectors = self._collectors(versions, run.job)
-                    loop = RlLoop(run.config, schedule, session, versions, collectors, self._plan.seed, history)
+                    parts = (run.config, schedule, session, versions, collectors)
+                    loop = RlLoop(*parts, self._plan.seed, history, run.job.policies)
                     figures = self._drive(loop, run, renderer, on_point)
         history.join_episodes(run.checkpoint.parent)
         self.note(run.job, history.notices())

@@ -7,11 +7,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from blocks.event_loop import BackgroundLoop
+from blocks.inference.pool import PolicyPool
 from blocks.inference.sampler.requests import SampleRequest
-from blocks.inference.vllm import VllmSampler
+from blocks.inference.vllm.launch import VllmUse
 from blocks.models.registry import Registry
 from blocks.models.weights import pin
+from rollflow.config.schema import ModelConfig
 from rollflow.errors import StageFailed
 from rollflow.records import Episode
 from rollflow.rendering import Renderer
@@ -100,8 +101,8 @@ def test_an_adapter_that_vllm_cannot_load_is_sampled_without_it(train, tmp_path)
     ran = train(base := base_model(tmp_path / "base", [*RESERVED, "<|im_end|>"]))
     step = Episode.from_json(ran.lines("episodes.jsonl")[-1]).steps[0]
     request = SampleRequest(step.prompt_ids, 3, frozenset(), 0, adapter=ran.summary["promotion"]["path"])
-    with closing(BackgroundLoop()) as loop, closing(VllmSampler("false", base, "auto", [], loop)) as sampler:
-        assert sampler.submit(request).result().ids == step.completion_ids
+    with closing(PolicyPool(use=VllmUse(ModelConfig(sampler="vllm")))) as pool:
+        assert pool.local(pin(str(base))).sampler.submit(request).result().ids == step.completion_ids
 
 
 def test_sampling_ends_at_every_stop_token_that_generate_heeds(train, tmp_path):

@@ -249,15 +249,16 @@ def test_settings_that_cannot_learn_are_refused(train, setting, expected):
 
 @pytest.mark.cluster
 def test_vllm_samples_each_version_through_its_server_protocol(train, monkeypatch, tmp_path):
-    assert "pip install vllm" in train("model.sampler=vllm", status=3).err
+    assert "an environment of its own" in train("model.sampler=vllm", status=3).err
     server = ROOT / "tests" / "support/vllm_server.py"
     write("bin/vllm", f'#!/bin/sh\nexec "{sys.executable}" -P "{server}" "$@"').chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    summary = train("model.sampler=vllm", "model.vllm_args=['--calls', 'calls.txt']").json
+    summary = train("model.vllm.placement=sleep", "model.vllm_args=['--calls', 'calls.txt']").json
     assert max(point["logprob_gap"] for point in curve_of(summary)) < 1e-3
     routes, servers = zip(*map(str.split, Path("calls.txt").read_text().splitlines()), strict=True)
-    assert routes.count("load_lora_adapter") == 4 + 1
-    assert routes.count("unload_lora_adapter") >= 2
+    probes = 7 + 2  # One for each kind of layer, and two of zeros; for training, and again for the gate.
+    assert routes.count("/v1/load_lora_adapter") == routes.count("/v1/unload_lora_adapter") == 4 + 1 + 2 * probes
+    assert (routes.count("/sleep"), routes.count("/wake_up")) == (4, 3)
     assert not any(Path("/proc", pid).exists() for pid in servers)
 
     write("bin/vllm", "#!/bin/sh\necho out of memory")

@@ -11,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import PartialState
 from accelerate.utils import check_cuda_p2p_ib_support
 from pydantic import validate_call
@@ -71,6 +72,9 @@ class Worker:
         kind = pkgutil.resolve_name(_TRAINERS[training.distributed.strategy])
         self.trainers.append(kind(start, model, training, seed, notice=self._notice, tokens=tokens))
         return len(self.trainers) - 1, self.trainers[-1].weights_held()
+
+    def free_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def _notice(self, text: str) -> None:
         self._link.send({"notice": text})
