@@ -174,7 +174,7 @@ def folder_signature(name: str) -> Any:
     """Changes when a model's folder does, or its base model's."""
     if not Path(name).is_absolute():
         return None
-    base = _adapter_base(Path(name))
+    base = adapter_base(Path(name))
     return [files_digest(Path(name)), folder_signature(base[0]) if base and base[0] != name else None]
 
 
@@ -254,7 +254,7 @@ def _with_tokenizer(weights: Weights, name: str, ask_hub: bool) -> Weights:
 
 
 def _pin_folder(folder: Path, label: str, content: str, own: tuple[str, str | None]) -> Weights:
-    if (base_name := _adapter_base(folder)) is None:
+    if (base_name := adapter_base(folder)) is None:
         return Weights(label, *own, content, family=label)
     check_name(base_name[0])
     base = pin(*base_name)
@@ -262,7 +262,7 @@ def _pin_folder(folder: Path, label: str, content: str, own: tuple[str, str | No
     return replace(base, label=label, adapter=str(folder), content=digest(base.content, content), tokenizer=tokenizer)
 
 
-def _adapter_base(folder: Path) -> tuple[str, str | None] | None:
+def adapter_base(folder: Path) -> tuple[str, str | None] | None:
     path = folder / "adapter_config.json"
     if not path.is_file():
         return None

@@ -3,13 +3,14 @@
 import json
 import os
 import tarfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from blocks.files import locked, parse_versioned, replacing, rollflow_home
 from blocks.storage import Entry, Store, shared
 from blocks.storage.sent_paths import lay_out_below
+from flows.executors.model_folders import receive, send
 from flows.executors.needs import needs_of
 from rollflow import secrets
 from rollflow.config.compose import Command, Composed, Request
@@ -40,9 +41,10 @@ class Bundle:
     archive: str
     home: str
     store: str | None
+    model_copies: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def pack(cls, composed: Composed, into: Store, variables: dict[str, str]) -> Self:
+    def pack(cls, composed: Composed, into: Store, variables: dict[str, str], with_models: bool = True) -> Self:
         """`variables` go along with those of `[run.env]`."""
         request, library = composed.request, composed.library
         variables = {name: os.environ[name] for name in composed.config.run.env} | variables
@@ -63,6 +65,7 @@ class Bundle:
 
         with into.lock(f"project-{key}", lambda: None):
             entry = into.get("project", key) or into.put("project", key, write)
+        travelling = needs.models if with_models and shared.store_name() else ()
         return cls(
             request.command,
             request.target,
@@ -78,6 +81,7 @@ class Bundle:
             reference_of(entry.path),
             str(rollflow_home()),
             shared.store_name(),
+            {str(folder): reference_of(send(folder, into).path) for folder in travelling},
         )
 
     def to_text(self) -> str:
@@ -104,10 +108,12 @@ class Bundle:
     def unpack(self) -> Request:
         """After `connect`. It changes the working folder."""
         for model in self.models:
+            if model in self.model_copies:
+                receive(Path(model), self.model_copies[model], entry_at)
             if not Path(model).is_dir():
                 raise Missing(
-                    f"This worker has no {model}. A model's folder does not travel: mount it at the same path, "
-                    "or name a Hugging Face id or a promoted model."
+                    f"This worker has no {model}. Set `store` in the run file, so that the folder travels, or mount "
+                    "it at the same path."
                 )
         root = self._laid_out(entry_at(self.archive))
         lay_out_below(root)

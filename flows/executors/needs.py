@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from blocks.envs.plugins.loading import is_plugin_reference, local_sources
+from blocks.models.weights import adapter_base
 from rollflow.config.compose import Composed
 from rollflow.config.documents import Key
 from rollflow.config.settings import Setting
@@ -23,7 +24,7 @@ class Needs:
     links: dict[Path, Path] = field(default_factory=dict)
     """From a path as it was written, to what it stands for."""
     models: set[Path] = field(default_factory=set)
-    """They stay where they are, because checkpoints name their base by its path."""
+    """They keep their paths, because checkpoints name their base by its path."""
     absolute: dict[str, str] = field(default_factory=dict)
     """Values that are absolute paths of what travels, each with its `~` expanded."""
 
@@ -52,7 +53,8 @@ def _add(needs: Needs, key: Key, text: str, setting: Setting) -> None:
     written = Path(os.path.normpath(folder / Path(text).expanduser()))
     found = written.resolve()
     if is_model and found.is_dir() and any(found.glob("*config.json")):
-        needs.models.add(found)
+        base = (adapter_base(found) or [""])[0]
+        needs.models.update([found, *([Path(base)] if Path(base).is_absolute() and Path(base).is_dir() else [])])
     elif is_data or ("args" in key and found.is_file()):
         needs.files.update(_files_in(found) if key != ("endpoints_path",) else ())
         _note_absolute(needs, text)

@@ -42,7 +42,7 @@ class RunSecret:
         variables = {name: os.environ[name] for name in names if name and name in os.environ}
         if token := get_token():
             secrets.remember(variables.setdefault("HF_TOKEN", token))
-        bundle = Bundle.pack(plan.composed, store, variables)
+        bundle = Bundle.pack(plan.composed, store, variables, with_models=False)  # They go by the Volume.
         # A container has its own standing with Modal.
         variables = {name: value for name, value in bundle.variables.items() if not name.startswith("MODAL_")}
         bundle = replace(bundle, variables=variables, credentials=[], store=None, home=str(rollflow_home()))
