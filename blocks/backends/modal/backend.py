@@ -1,6 +1,7 @@
 from blocks.backends.base import refuse
 from blocks.backends.local.backend import Local
 from blocks.backends.modal.table import ModalConfig
+from blocks.inference.vllm.launch import is_asked_for
 from blocks.plan import Plan
 from rollflow.errors import Missing
 
@@ -23,8 +24,9 @@ class Modal(Local):
         super().check(plan)
         check_environments(plan)
         packages = ModalConfig.of(plan.config).packages
-        if plan.model.sampler == "vllm" and not any(package.lower().startswith("vllm") for package in packages):
-            plan.missing.append('model.sampler is vllm, which the image lacks. Add "vllm" to modal_config.packages.')
+        starts_vllm = is_asked_for(plan.model) and not plan.model.vllm.base_url
+        if starts_vllm and not any(package.lower().startswith("vllm") for package in packages):
+            plan.missing.append('vLLM is to sample, and the image lacks it. Add "vllm" to modal_config.packages.')
         try:
             check_account("backend = 'modal'")
         except Missing as missing:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +25,11 @@ def image_with(packages: list[str]) -> Any:
     named = {canonicalize_name(Requirement(package).name) for package in packages}
     pins = [f"{name}=={version}" for name, version in installed_dependencies().items() if name not in named]
     image = modal.Image.debian_slim(f"{sys.version_info.major}.{sys.version_info.minor}")
-    image = image.uv_pip_install(pins).uv_pip_install(packages)
+    if vllm := [package for package in packages if canonicalize_name(Requirement(package).name) == "vllm"]:
+        # It needs other releases of torch and transformers than Rollflow does.
+        install = f"python -m venv /opt/vllm && /opt/vllm/bin/pip install {shlex.join(vllm)}"
+        image = image.run_commands(install, "ln -s /opt/vllm/bin/vllm /usr/local/bin/vllm")
+    image = image.uv_pip_install(pins).uv_pip_install([package for package in packages if package not in vllm])
     for package in _SOURCE:
         folder = Path(importlib.import_module(package).__path__[0])
         image = image.add_local_dir(folder, f"/root/{package}", ignore=["**/__pycache__"])

@@ -45,7 +45,7 @@ class Server:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             self._url, key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
-            self._process = launch(self._use, self._weights, port, key)
+            self._process = await asyncio.to_thread(launch, self._use, self._weights, port, key)
         remember(key)
         # vLLM closes a connection that has been idle for 5 seconds.
         connector, timeout = aiohttp.TCPConnector(limit=0, keepalive_timeout=2), aiohttp.ClientTimeout(sock_connect=30)

@@ -112,7 +112,7 @@ def test_reinforcement_learning_takes_its_inputs_along_and_outlasts_a_call(
         eval.block = "for-modal"
         data.train_batch_size = 2
         training = { group_size = 4, learning_rate = 1e-2, max_steps = 3, save_every = 2 }
-        modal_config = { gpu = "H100:2", packages = ["sympy>=1.13"], sample_on = "here" }
+        modal_config = { gpu = "H100:2", packages = ["sympy>=1.13", "vllm>=0.35"], sample_on = "here" }
         """,
     )
 
@@ -132,6 +132,7 @@ def test_reinforcement_learning_takes_its_inputs_along_and_outlasts_a_call(
     pinned, own = (commands[-1] for commands in modal.images[-2:])
     assert f" torch=={version('torch').partition('+')[0]} " in pinned
     assert (" sympy==" in pinned, "pytest" in pinned, "sympy>=1.13" in own) == (False, False, True)
+    assert "/opt/vllm/bin/pip install 'vllm>=0.35'" in str(modal.images[-3]) and "vllm" not in own
 
     assert_same_weights(done.json, rollflow("train", "run.toml", "--json").json)
 
