@@ -30,7 +30,7 @@ from tasks.planning.availability import hosted_incumbent, hosted_model
 from tasks.stage import Report, Stage
 
 FORMAT = 1
-_NOT_ABOUT_WEIGHTS = {"name", "lora_rank", "lora_alpha", "lora_targets", "quantization", "sampler", "vllm_args"}
+_NOT_ABOUT_WEIGHTS = {"name", "sampler", "vllm_args", "vllm", *ModelConfig().for_trainer}
 
 
 class Resolve(Stage):

@@ -35,14 +35,14 @@ class RunSecret:
         config = plan.config
         blocks = {table.block for table in (config.rollout, config.eval, *config.env) if table.block}
         endpoints = {name: load_endpoint(name) for name in blocks}
-        names = [policy.api_key_var for policy in plan.policies()]
+        names = [policy.api_key_var for policy in (*plan.policies(), plan.model.vllm)]
         names += _WANDB if "wandb" in config.training.logger else ()
         for block in config.credentials:
             names += load_block(CredentialsBlock, block).variables.get_secret_value()
         variables = {name: os.environ[name] for name in names if name and name in os.environ}
         if token := get_token():
             secrets.remember(variables.setdefault("HF_TOKEN", token))
-        bundle = Bundle.pack(plan.composed, store, variables)
+        bundle = Bundle.pack(plan.composed, store, variables, with_models=False)  # They go by the Volume.
         # A container has its own standing with Modal.
         variables = {name: value for name, value in bundle.variables.items() if not name.startswith("MODAL_")}
         bundle = replace(bundle, variables=variables, credentials=[], store=None, home=str(rollflow_home()))
