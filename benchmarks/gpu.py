@@ -37,9 +37,9 @@ from blocks.backends.local.memory.peak import Training
 from blocks.backends.local.memory.shape import Shape
 from blocks.backends.local.trainer import LocalTrainer
 from blocks.backends.local.tree import scorer
-from blocks.inference.sampler.adapters import sharing_copy
 from blocks.inference.sampler.engine import Sampler
 from blocks.inference.sampler.requests import SampleRequest
+from blocks.models.loading import sharing_copy
 from blocks.models.weights import Weights
 from rollflow.config.schema import ModelConfig, TrainingConfig
 from rollflow.records import Sample
