@@ -160,5 +160,6 @@ class _LockstepScorer(Scorer):
         fault = super()._fault_of(difference, tolerance)
         if fault:  # A self-check may raise in the middle of a pass, and training then goes on without it.
             self._root.reset_iter_state()
+        self._root.reshard()  # Or the optimiser would be given the fetched weights for the slices.
         self._root.zero_grad()
         return fault

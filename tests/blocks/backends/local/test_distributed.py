@@ -138,6 +138,10 @@ def test_a_sharded_model_whose_self_check_raises_falls_back_and_says_so_once(tra
     assert len(launch.notices) == 1 and "caps or biases" in launch.notices[0]
 
 
+def test_sharded_separate_rows_train_the_embedding_and_head_too(trainers):
+    assert_same_step(*(trainers(way, 0, share_prefixes=False) for way in ("fsdp", None)), [branching_samples()])
+
+
 def test_one_machine_listens_on_loopback_only(trainers):
     trainers("fsdp", 4)
     ranks = ranks_of(psutil.Process())

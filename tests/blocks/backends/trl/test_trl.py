@@ -108,6 +108,7 @@ def test_its_table_reaches_trl_and_peft():
         ("trl_config.deepspeed=absent.json", None, "absent.json"),
     ],
 )
-def test_a_setting_that_cannot_take_effect_is_refused_before_the_run(cli, setting, status, said):
+def test_a_setting_that_cannot_take_effect_is_refused_before_the_run(cli, monkeypatch, setting, status, said):
+    monkeypatch.setattr("blocks.backends.trl.checks.find_spec", lambda _: None)
     finished = cli("train", "run.toml", TRL, setting, "--dry-run", status=status)
     assert finished.status and said in " ".join((finished.out + finished.err).split())
