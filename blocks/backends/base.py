@@ -127,6 +127,10 @@ class Backend(ABC):  # noqa: B024
     def check_machine(self, plan: Plan) -> None:  # noqa: B027
         """On the machine that trains: this one, or a worker. Raises Missing for what it lacks."""
 
+    def estimate_memory(self, plan: Plan) -> dict[str, Any] | None:
+        """For a dry run. None where the memory is not the user's to fit."""
+        return None
+
     def key(self, plan: Plan, config: RunFile, start: Weights) -> list[Any]:
         """What else the trained weights depend on."""
         return [self.table.of(config).model_dump(exclude_defaults=True)] if self.table else []

@@ -163,7 +163,23 @@ def show_preview(preview: Mapping[str, Any], given: Mapping[str, tuple[Any, str]
     show_table(["stage", "state"], [(_title(stage), states[stage.get("cached")]) for stage in preview["stages"]])
     for planned in filter(None, (preview.get("sft"), preview.get("training"))):
         say(f"\n{_planned(planned)}")
+    if memory := preview.get("memory"):
+        _show_memory(memory)
     show_notices(preview["notices"])
+
+
+def _show_memory(memory: Mapping[str, Any]) -> None:
+    if "unknown" in memory:
+        say(f"Memory is not estimated, since {memory['unknown']}.")
+        return
+    parts = ", ".join(f"{part} {size}" for part, size in memory["parts_gib"].items())
+    assumed = " (training.max_length would set this)" if memory["is_row_length_assumed"] else ""
+    say(
+        f"Memory: about {memory['peak_gib']} of the {memory['device']}'s {memory['capacity_gib']} GiB ({parts}), "
+        f"for rows of {memory['row_tokens']:,} tokens{assumed}."
+    )
+    for remedy in memory["remedies"]:
+        say(f"It will not fit. {remedy}", "bold yellow")
 
 
 def _planned(training: Mapping[str, Any]) -> str:

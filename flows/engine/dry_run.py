@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from blocks.backends.registry import backend_of
 from blocks.plan import Plan
 from blocks.storage import Entry, Store
 from flows.engine.graph import Graph, Node, flat, with_gate_inside
@@ -26,6 +27,8 @@ def preview(graph: Graph, plan: Plan, refresh: Collection[str]) -> dict[str, Any
                 count.add_rl(node, inputs[1], cached.get(node, False))
             if node.name == "train" and node.plan.round == 1:
                 training |= _planned_training(node, inputs, outputs[node], scratch)
+    if plan.trains and plan.model.name and (memory := backend_of(plan).estimate_memory(plan)):
+        training["memory"] = memory
     stages = [node.describe() | ({"cached": cached[node]} if node in cached else {}) for node in graph.nodes]
     return {
         "config": plan.composed.masked_config(),

@@ -24,6 +24,11 @@ class Local(StepBackend):
         if plan.model.quantization != "none" and not find_spec("bitsandbytes"):
             raise Missing("model.quantization needs bitsandbytes. Run: pip install 'rollflow[qlora]'")
 
+    def estimate_memory(self, plan: Plan) -> dict[str, Any] | None:
+        from blocks.backends.local.memory.estimate import estimate_memory
+
+        return estimate_memory(plan)
+
     def key(self, plan: Plan, config: RunFile, start: Weights) -> list[Any]:
         quantization = plan.model.model_dump(include={"quantization"}, exclude_defaults=True)
         return [*targets_key(start, plan.model), *quantization.items()]

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from rollflow.errors import Missing
 
 _SOURCE = ("flows", "tasks", "blocks", "rollflow")
-_EXTRAS = ("qlora", "reasoning-gym", "tensorboard", "wandb")
+_EXTRAS = ("gpu", "qlora", "reasoning-gym", "tensorboard", "wandb")
 _CONTAINER = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64", "os_name": "posix"}
 
 

@@ -16,7 +16,7 @@ from blocks.backends.local.tree.budget import PASS_TOKENS
 from blocks.inference.vllm.launch import is_asked_for
 from blocks.models.registry import PREFIX, Registry
 from blocks.plan import Plan
-from rollflow.errors import RollflowError, first_line
+from rollflow.errors import Missing, RollflowError, first_line
 
 _GIB = 2**30
 # CUDA's context, the libraries' workspaces and the allocator's gaps.
@@ -118,7 +118,8 @@ def _remedies(plan: Plan, planned: Training, ranks: int) -> Iterator[str]:
     if not plan.has_rl and planned.shards == 1:
         changes['model.quantization = "nf4"'] = replace(planned, is_quantized=True)
     lengths = range(1024, planned.longest_row, 1024)
-    if fitting := bisect(lengths, False, key=lambda n: not fits(replace(planned, longest_row=n, pass_tokens=n))):
+    fitting = bisect(lengths, False, key=lambda n: not fits(replace(planned, longest_row=n, pass_tokens=n)))
+    if fitting and not fits(replace(planned, pass_tokens=planned.longest_row)):
         length = lengths[fitting - 1]
         shorter = replace(planned, longest_row=length, pass_tokens=length)
         changes[f"training.max_length and training.max_pass_tokens = {length}"] = shorter
@@ -159,4 +160,7 @@ def _config_file(base: str, revision: str | None) -> Path:
         return Path(base, "config.json")
     from huggingface_hub import hf_hub_download
 
-    return Path(str(hf_hub_download(base, "config.json", revision=revision)))
+    try:
+        return Path(str(hf_hub_download(base, "config.json", revision=revision)))
+    except OSError:
+        raise Missing("it is not on disk, and Hugging Face did not provide it") from None

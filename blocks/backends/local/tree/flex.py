@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shapes
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
@@ -48,7 +49,8 @@ def attend(
     # Copied even when whole, so that every pass has the same strides and so the same kernel.
     filled = [pad(part.transpose(1, 2), (0, 0, 0, 0, 0, mask.shape[-1] - count)) for part in (query, key, value)]
     # Each model has its own kernels, with gradients and without. Past the limit, torch would stop compiling.
-    with torch._dynamo.config.patch(recompile_limit=64):
+    # The scale and the cap must be constants, and a length must not be tied to a size that it happens to equal.
+    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True), shapes.patch(use_duck_shape=False):
         output, sums = _kernel(scale, cap)(*(part.contiguous() for part in filled), mask)
     if sinks is not None:  # A sink takes its share of the softmax and adds no value.
         output = (output * (sums - sinks[:, None]).sigmoid()[..., None]).to(value.dtype)

@@ -1,12 +1,15 @@
 """Folding, cutting and the two attention masks, against their definitions."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import create_mask
 
-from blocks.backends.local.tree import flex
+from blocks.backends.local.tree import flex, tiles
 from blocks.backends.local.tree.attention import Layout, _attend
 from blocks.backends.local.tree.forest import flat_passes, fold, tree_passes
 
@@ -80,12 +83,12 @@ def test_the_flex_mask_skips_no_block_with_an_ancestor_and_unmasks_only_whole_on
     cells = sees.view(count, 128, count, 128).sum((1, 3))
     assert (cells == 0).tril().any() and (window == 5 or (cells == 128**2).any())
     for query in range(count):
-        partial = mask.kv_indices[0, 0, query, : mask.kv_num_blocks[0, 0, query]].tolist()
+        masked = mask.kv_indices[0, 0, query, : mask.kv_num_blocks[0, 0, query]].tolist()
         full = mask.full_kv_indices[0, 0, query, : mask.full_kv_num_blocks[0, 0, query]].tolist()
         needed = [key for key in range(count) if 0 < cells[query, key] < 128**2]
         assert full == [key for key in range(count) if cells[query, key] == 128**2]
         # A window is judged by each block's extreme depths, which may list a block in vain.
-        assert set(partial) >= set(needed) and not set(partial) & set(full) if window else partial == needed
+        assert set(masked) >= set(needed) and not set(masked) & set(full) if window else masked == needed
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -122,3 +125,19 @@ def test_both_kernels_equal_attention_under_a_dense_mask(long_forest, monkeypatc
     with torch.no_grad():
         mask = flex.mask(long_forest, window, torch.device("cpu"))
         torch.testing.assert_close(flex.attend(*(part.detach() for part in heads), mask, 0.3, cap, sinks), dense)
+
+
+def test_the_gpus_kernel_compiles_once_for_all_lengths_and_has_the_right_gradient(long_forest, monkeypatch):
+    """As far as a CPU can take it: traced as for a GPU, and then run without generating code."""
+    graphs = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=graphs))
+    monkeypatch.setattr(flex, "_kernel", flex._kernel.__wrapped__)
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    torch.manual_seed(0)
+    for forest, window in ((fold([[0, 1], [0, 2]]), None), (long_forest, 150)):
+        inputs = [torch.randn(1, len(forest.ids), h, 16).transpose(1, 2).requires_grad_() for h in (4, 2, 2)]
+        sinks, direction = torch.randn(4, requires_grad=True), torch.randn(inputs[0].shape)
+        outputs = [k.attend(*inputs, k.mask(forest, window, sinks.device), 0.3, 1.5, sinks) for k in (flex, tiles)]
+        gradients = [torch.autograd.grad(output, [*inputs, sinks], direction) for output in outputs]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert graphs.frame_count == 1
