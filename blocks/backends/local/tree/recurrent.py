@@ -8,13 +8,14 @@ import inspect
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,7 @@ spares a call for every fork, and no call has one token: kernels take that for d
 _LONGEST_REFERENCE_CALL = 512
 
 State = dict[tuple[str, int], Tensor]
+_resuming = WeakSet[nn.Module]()
 
 
 def mixers_of(model: nn.Module) -> list[nn.Module]:
@@ -120,16 +122,28 @@ def _forward(
     ahead = {name: partial(project_in, layer) for name, layer in mixer.named_children() if name.startswith("in_proj")}
     stateful._modules = mixer._modules | ahead | {"out_proj": lambda tokens: tokens}
 
+    own = partial(type(mixer).forward, stateful, **options)
     states: dict[int, State] = {}
     found = []
     for call, tokens in zip(calls, inputs, strict=True):
         above = [states[origin] for origin in call.origins]
-        past = _Cache({name: torch.stack([state[name] for state in above]) for name in above[0]} if above else {})
-        found.append(type(mixer).forward(stateful, tokens, cache=past, **options).flatten(0, 1))
+        given = {name: torch.stack([state[name] for state in above]) for name in above[0]} if above else {}
+        found.append(own(tokens, cache=(past := _Cache(given))).flatten(0, 1))
+        if given and mixer not in _resuming:
+            _check_resumes(partial(own, tokens), given)
+            _resuming.add(mixer)
         for end, *parts in zip(call.ends, *(part.unbind() for part in past.left.values()), strict=True):
             states[end] = dict(zip(past.left, parts, strict=True))
     nodes = torch.cat(found).index_select(0, outputs)[None]
     return mixer.out_proj(nodes) if hasattr(mixer, "out_proj") else nodes
+
+
+@torch.no_grad()
+def _check_resumes(run: Callable[..., Tensor], given: State) -> None:
+    """Mamba's scan takes a state and starts from zero. In bfloat16, the difference would pass for rounding."""
+    for name, state in given.items():
+        if not run(cache=_Cache(given | {name: torch.full_like(state, torch.nan)})).isnan().any():
+            raise NotImplementedError("its recurrent layers cannot go on from a state")
 
 
 class _Cache:
@@ -153,7 +167,9 @@ class _Cache:
         return state
 
     def update_conv_state(self, inputs: Tensor, _layer: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        if (past := self._given.get(("conv", state_idx))) is not None:
-            inputs = torch.cat([past, inputs], dim=-1)
+        past = self._given.get(("conv", state_idx))
+        inputs = torch.cat(
+            [inputs.new_zeros(*inputs.shape[:2], conv_kernel_size) if past is None else past, inputs], -1
+        )
         self.left["conv", state_idx] = inputs[..., -conv_kernel_size:]
         return inputs

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from blocks.backends.local.memory.shape import Shape
-from flows.cli.main import main
+from flows.cli.main import run_command
 
 RUN_FILE = Path(__file__).parents[4] / "run_configs/qwen3.5-35b.toml"
 
@@ -31,7 +31,7 @@ def estimate(tmp_path, capsys):
     AutoConfig.for_model("qwen3_5_moe").save_pretrained(tmp_path / "model")
 
     def dry_run(*overrides):
-        main("train", str(RUN_FILE), f"model.name={tmp_path / 'model'}", *overrides, "--dry-run", "--json")
+        run_command(["train", str(RUN_FILE), f"model.name={tmp_path / 'model'}", *overrides, "--dry-run", "--json"])
         return json.loads(capsys.readouterr().out)["memory"]
 
     return dry_run

@@ -34,11 +34,18 @@ def test_a_convolution_is_exact_as_trees(tmp_path):
     assert_exact(make_trainer(save_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])))
 
 
-def test_the_self_check_finds_a_state_that_is_not_handed_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(recurrent._Cache, "get_recurrent_state", lambda *_, **__: None)
+def test_the_self_check_finds_a_wrong_state(tmp_path, monkeypatch):
+    update = recurrent._Cache.update_recurrent_state
+    monkeypatch.setattr(recurrent._Cache, "update_recurrent_state", lambda self, state, at: update(self, 2 * state, at))
     notices = []
     assert_exact(make_trainer(save_family(tmp_path, "qwen3_5"), notices))
     assert len(notices) == 1 and "differs" in notices[0]
+
+
+def test_a_layer_that_drops_its_state_is_found_even_where_rounding_would_hide_it(tmp_path):
+    notices = []
+    make_trainer(save_model(tmp_path, "mamba", state_size=2), notices, lora_rank=0, dtype="bfloat16").forward([])
+    assert len(notices) == 1 and "cannot go on from a state" in notices[0]
 
 
 class RunningSum(torch.nn.Module):
@@ -53,7 +60,7 @@ class RunningSum(torch.nn.Module):
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=10), st.integers(2, 4))
 def test_each_node_follows_its_own_ancestors_and_no_call_has_one_token(rows, grid):
     forest = fold(rows)
-    values = torch.arange(1, len(forest.ids) + 1) ** 3
+    values = torch.arange(1.0, len(forest.ids) + 1) ** 2
     plan = recurrent._plan(forest, grid, 3 * grid, torch.device("cpu"))
     found = recurrent._forward(RunningSum(), *plan, values[None, :, None]).flatten()
     for path in forest.paths:
