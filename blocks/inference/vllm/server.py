@@ -64,20 +64,24 @@ class Server:
             async with self._session.request("GET" if body is None else "POST", self._url + route, json=body) as reply:
                 if reply.status in (401, 403):
                     raise Missing(f"{self._url} refused the key. Name its variable in model.vllm.api_key_var.")
+                if reply.status == 500 and "EngineCore" in await reply.text():
+                    raise self._failure("has lost its engine")
                 if not reply.ok:
                     raise Refused(reply.status, await reply.text())
                 return await reply.json() if reply.content_type == "application/json" else None
         except (aiohttp.ClientError, TimeoutError) as error:
-            if self._process is None:
-                raise Outage(f"vLLM did not answer at {self._url} ({error}). Check model.vllm.base_url.") from None
-            ended = self._process.poll() is not None
-            said = self._process.tail(200).splitlines()
-            # Its last lines are often the traceback of a process that only saw another one die.
-            causes = [line for line in said if re.search(r"\w(Error|Exception): ", line)][:1]
-            raise (Unreachable if ended else Outage)(
-                f"vLLM {'has ended' if ended else f'did not answer ({type(error).__name__})'}. Adjust [model.vllm] or "
-                f"model.vllm_args, or set model.sampler=builtin. It said: {' '.join(dict.fromkeys(causes + said[-3:]))}"
-            ) from None
+            raise self._failure(f"did not answer ({type(error).__name__})") from None
+
+    def _failure(self, what: str) -> Outage:
+        if self._process is None:
+            return Outage(f"vLLM at {self._url} {what}. Check model.vllm.base_url, and the server's log.")
+        has_ended, said = self._process.poll() is not None, self._process.tail(200).splitlines()
+        # Its last lines are often the traceback of a process that only saw another one die.
+        causes = [line for line in said if re.search(r"\w(Error|Exception): ", line) and "WARNING" not in line][:1]
+        return (Unreachable if has_ended else Outage)(
+            f"vLLM {'has ended' if has_ended else what}. Adjust [model.vllm] or model.vllm_args, or set "
+            f"model.sampler=builtin. It said: {' '.join(dict.fromkeys(causes + said[-3:]))}"
+        )
 
     async def close(self) -> None:
         if self._session:
