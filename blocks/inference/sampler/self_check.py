@@ -4,6 +4,7 @@ Each layer is given the plain pass's input. Rounding then cannot grow with depth
 """
 
 import contextlib
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ def reason(error: Exception) -> str:
 class SelfCheck:
     def __init__(self, model: Any) -> None:
         # In half precision, rounding sends some tokens to other experts. A fault moves nearly all tokens of its stage.
-        count, self._quantile, self._tolerance = (2, 1.0, 1e-4) if model.dtype == torch.float32 else (12, 0.25, 5e-2)
+        count, self._quantile, self._tolerance = (2, 1.0, 1e-4) if _in_full_precision(model) else (12, 0.25, 5e-2)
         self.stages = [("a prompt", count + 3), ("a later piece of a prompt", 2 * count + 3)]
         self.stages += [("decoding", 2 * count + 4 + step) for step in range(count)]
         """What each forward pass tests, and the length that it brings the sequences to."""
@@ -79,6 +80,15 @@ class SelfCheck:
             for name in self._layers:
                 hooks.enter_context(model.get_submodule(name).register_forward_hook(hook))
             yield
+
+
+def _in_full_precision(model: Any) -> bool:
+    """On a GPU, float32 products may be taken in TF32: by a setting, or by the Triton kernels of recurrent layers."""
+    if model.dtype != torch.float32 or model.device.type != "cuda":
+        return model.dtype == torch.float32
+    recurrent = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    in_triton = recurrent and any(package in sys.modules for package in ("fla", "mamba_ssm"))
+    return not in_triton and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
 def _norm(rows: torch.Tensor) -> torch.Tensor:
