@@ -15,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from blocks.files import rollflow_home
+from blocks.models.layout import HUB, OWN, PEFT
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"\.lora_(embedding_)?[AB](\.weight)?$")
@@ -32,7 +33,9 @@ def shapes_in(adapter: str) -> dict[str, list[int]]:
 async def applied_layers(adapter: str, score: Callable[[str], Awaitable[list[float]]]) -> dict[str, bool]:
     """By kind of layer. `score` gives vLLM's log-probabilities of a fixed text under the adapter in a folder."""
     shapes, generator = shapes_in(adapter), torch.Generator().manual_seed(0)
-    kinds = {name: re.sub(r"\.\d+\.", ".*.", FACTOR.sub("", name)).removeprefix("base_model.model.") for name in shapes}
+    # A layer that is saved under the names of both its classes is one kind: vLLM need know only one of them.
+    modules = {name: FACTOR.sub("", name).removeprefix(PEFT).replace(HUB, OWN, 1) for name in shapes}
+    kinds = {name: re.sub(r"\.\d+\.", ".*.", module) for name, module in modules.items()}
 
     def weight(name: str, loud: str | None) -> torch.Tensor:
         if kinds[name] != loud:

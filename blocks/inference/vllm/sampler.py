@@ -16,6 +16,7 @@ from blocks.inference.sampler.requests import Sampled, SampleRequest
 from blocks.inference.vllm.launch import VllmUse
 from blocks.inference.vllm.probe import CONFIG, FACTOR, applied_layers, shapes_in
 from blocks.inference.vllm.server import Refused, Server
+from blocks.models.layout import lacks_hub_names
 from blocks.models.weights import Weights
 from rollflow.digests import digest
 from rollflow.errors import BadInput, Outage
@@ -115,11 +116,13 @@ class VllmSampler:
                 raise
             return f"vLLM cannot load the adapter ({refusal})"
         ignored = [kind for kind, is_applied in applied.items() if not is_applied]
+        if ignored and await asyncio.to_thread(lacks_hub_names, adapter, self._weights):
+            return "This vLLM needs the Hub's names for the adapter's layers, which `rollflow models export` adds"
         if ignored and len(ignored) == len(applied):
             raise BadInput(
                 f"vLLM loads the adapter {adapter} and ignores it, so it would sample the base model: large weights in "
-                f"{ignored[0]} and its other layers move no log-probability. vLLM knows those layers by other names, "
-                "as it does Qwen3.5's before 0.35. Upgrade vLLM, or set model.sampler=builtin."
+                f"{ignored[0]} and its other layers move no log-probability. vLLM knows those layers by other names. "
+                "Upgrade vLLM, or set model.sampler=builtin."
             )
         return f"vLLM ignores the adapter's {', '.join(ignored)}" if ignored else None
 

@@ -19,6 +19,7 @@ from rollflow.errors import first_line
 
 # The relative difference that the self-check takes for rounding.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_MOST_ROUNDING = 0.3
 
 
 @dataclass(frozen=True)
@@ -169,19 +170,26 @@ class Scorer:
             expected = self._forward(lambda: self._model(input_ids=ids, use_cache=False).logits)[0]
             return _difference(self._head.logits(self._compute(ids)), expected)
 
-    @torch.enable_grad()
     def _tree_difference(self, rows: list[list[int]]) -> float:
-        """Of the states, and of a gradient that has crossed every layer. No parameter's `grad` is touched."""
-        results = []
+        """Of the states and of a gradient, beyond what the model makes of a rounding error in bfloat16."""
+        flat, tree = self._probe(rows, False), self._probe(rows, True)
+        differences = torch.tensor([*map(_difference, tree, flat)])
+        if self._dtype == torch.bfloat16:
+            # Depth and routers magnify rounding, each model by its own factor.
+            with self._model.get_input_embeddings().register_forward_hook(lambda _, __, found: _rounded_anew(found)):
+                rounding = torch.tensor([*map(_difference, self._probe(rows, False), flat)])
+            differences -= rounding.clamp(max=_MOST_ROUNDING)
+        return float(differences.max())
+
+    @torch.enable_grad()
+    def _probe(self, rows: list[list[int]], as_tree: bool) -> tuple[Tensor, Tensor]:
+        """The states, and a gradient that has crossed every layer. No parameter's `grad` is touched."""
         embedding = self._model.get_input_embeddings().weight
         earliest = [p for p in self._model.parameters() if p.requires_grad and p is not embedding][:8]
-        for as_tree in (False, True):
-            with self._states(rows, as_tree) as (nodes, paths):
-                states = nodes[[path[at] for row, path in zip(rows, paths, strict=True) for at in range(len(row))]]
-                direction = torch.arange(states.numel(), device=self._device).view_as(states).sin()
-                gradients = self._gradients((states * direction).sum(), earliest)
-            results.append((states.detach(), torch.cat([gradient.flatten() for gradient in gradients])))
-        return float(torch.tensor([_difference(tree, flat) for flat, tree in zip(*results, strict=True)]).max())
+        with self._states(rows, as_tree) as (nodes, paths):
+            states = nodes[[path[at] for row, path in zip(rows, paths, strict=True) for at in range(len(row))]]
+            gradients = self._gradients((states * _pattern(states)).sum(), earliest)
+        return states.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
@@ -193,7 +201,18 @@ class Scorer:
 def _probe_rows(vocabulary: int, stretch: int) -> list[list[int]]:
     """A trunk, a branch, a branch of that branch, and a second tree."""
     shapes = ([0, 1, 2, 3, 4, 5], [0, 1, 6, 7, 8, 9], [0, 1, 6, 10, 11, 12], [13, 14, 15, 16, 17])
-    return [[(token + 1) * vocabulary // 20 for token in row for _ in range(stretch)] for row in shapes]
+    pieces = torch.randint(vocabulary, (18, stretch), generator=torch.Generator().manual_seed(0))
+    pieces[:, 0] = torch.arange(1, 19) * vocabulary // 20  # Distinct, so that the rows fork where they should.
+    return [pieces[shape].flatten().tolist() for shape in shapes]
+
+
+def _pattern(like: Tensor) -> Tensor:
+    return torch.arange(like.numel(), device=like.device).view(like.shape).sin()
+
+
+def _rounded_anew(values: Tensor) -> Tensor:
+    """Each is off by about one last digit of bfloat16."""
+    return (values * (1 + _pattern(values) / 128)).to(values.dtype)
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

@@ -6,6 +6,7 @@ import torch
 from blocks.backends.local.tree import tiles
 from blocks.backends.local.tree.head import Head
 from rollflow.errors import BadInput
+from tests.support.families import save_family
 from tests.support.trainer import assert_exact, count_tokens, make_trainer, save_model
 
 
@@ -90,3 +91,16 @@ def test_the_self_check_leaves_no_trace(tmp_path):
     assert draws and torch.equal(torch.get_rng_state(), state)
     assert all(parameter.grad is None for parameter in trainer.model.parameters())
     assert trainer.model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("fault", [None, "gradient", "mask"])
+def test_in_bfloat16_the_self_check_tells_rounding_from_a_fault(tmp_path, monkeypatch, fault):
+    backward, mask = tiles._flash_backward, tiles.mask
+    if fault == "gradient":
+        monkeypatch.setattr(tiles, "_flash_backward", lambda *a, **k: [2 * part for part in backward(*a, **k)])
+    elif fault == "mask":
+        monkeypatch.setattr(tiles, "mask", lambda *given: mask(*given)[:-1])
+    notices = []
+    folder = save_family(tmp_path, "qwen3_moe", num_hidden_layers=12, initializer_range=0.08)
+    make_trainer(folder, notices, dtype="bfloat16").forward([])
+    assert len(notices) == bool(fault) and all("differs" in notice for notice in notices)
