@@ -160,7 +160,7 @@ def training(trial: Trial) -> None:
     over_rows, over_trl = (times[name] / times["tree"] for name in ("rows", "TRL"))
     trial.say(
         f"episode of {total:,} tokens: tree {times['tree']:.2f} s; {over_rows:.1f}x rows "
-        f"({over_rows / limit:.0%} of {limit:.1f}x), {over_trl:.1f}x TRL; losses {', '.join(f'{x:.4f}' for x in losses)}",
+        f"({over_rows / limit:.0%} of {limit:.1f}x), {over_trl:.1f}x TRL; losses {[round(x, 4) for x in losses]}",
         max(losses) - min(losses) < (2e-3 if ON_GPU else 1e-5) * losses[0],
     )
     tree.optim_step(1e-4)

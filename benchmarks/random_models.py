@@ -74,6 +74,8 @@ def random_model(family: str, size: Size, device: str, dtype: torch.dtype) -> An
             parameter.data.copy_(torch.linspace(-6, 0, len(parameter)))
         elif name.endswith("sinks"):
             parameter.data.normal_(1, 1)
+    if not model.config.tie_word_embeddings:  # Drowned by the layers' outputs, it would leave the model chaotic.
+        model.get_input_embeddings().weight.data.normal_(std=model.config.hidden_size / 8192)
     return model.eval().requires_grad_(False)
 
 

@@ -1,5 +1,6 @@
 """vLLM's server is a stand-in here, and its GPUs are made up."""
 
+import asyncio
 import weakref
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from aiohttp import web
+from safetensors.torch import load_file, save_file
 
 from blocks.backends.local.session import LocalSession
 from blocks.backends.local.trainer import LocalTrainer
@@ -15,6 +17,7 @@ from blocks.event_loop import BackgroundLoop
 from blocks.inference import pool
 from blocks.inference.sampler import engine
 from blocks.inference.vllm import launch
+from blocks.inference.vllm.probe import applied_layers
 from blocks.models import loading
 from blocks.models.weights import pin
 from flows.engine.planning import plan_for
@@ -166,3 +169,14 @@ def test_placements_that_cannot_work_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(BadInput, match="too few to train on"):
         LocalSession(SimpleNamespace(plan=plan, config=plan.config))._processes()
+
+
+def test_a_layer_saved_under_two_names_acts_if_vllm_knows_the_hubs(tmp_path):
+    names = [f"base_model.model.model.{middle}layers.0.q_proj.lora_B.weight" for middle in ("", "language_model.")]
+    save_file({name: torch.zeros(4, 2) for name in names}, tmp_path / "adapter_model.safetensors")
+    write("adapter_config.json", "{}")
+
+    async def score(folder):
+        return load_file(f"{folder}/adapter_model.safetensors")[names[1]].flatten().tolist()
+
+    assert asyncio.run(applied_layers(str(tmp_path), score)) == {"model.layers.*.q_proj": True}

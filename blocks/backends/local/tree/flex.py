@@ -50,7 +50,10 @@ def attend(
     filled = [pad(part.transpose(1, 2), (0, 0, 0, 0, 0, mask.shape[-1] - count)) for part in (query, key, value)]
     # Each model has its own kernels, with gradients and without. Past the limit, torch would stop compiling.
     # The scale and the cap must be constants, and a length must not be tied to a size that it happens to equal.
-    with torch._dynamo.config.patch(recompile_limit=64, specialize_float=True), shapes.patch(use_duck_shape=False):
+    with (
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+        shapes.patch(use_duck_shape=False),  # pyright: ignore[reportAttributeAccessIssue]
+    ):
         output, sums = _kernel(scale, cap)(*(part.contiguous() for part in filled), mask)
     if sinks is not None:  # A sink takes its share of the softmax and adds no value.
         output = (output * (sums - sinks[:, None]).sigmoid()[..., None]).to(value.dtype)
@@ -63,8 +66,8 @@ def _kernel(scale: float, cap: float | None) -> Callable[..., Any]:
         return (score / cap).tanh() * cap if cap else score
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask) -> tuple[Tensor, Tensor]:
-        heads_first = (part.transpose(1, 2) for part in (query, key, value))
-        found: Any = flex_attention(*heads_first, capped, mask, scale, True, return_aux=AuxRequest(lse=True))
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        found: Any = flex_attention(query, key, value, capped, mask, scale, True, return_aux=AuxRequest(lse=True))
         return found[0], found[1].lse
 
     # Uncompiled, FlexAttention computes every score.

@@ -48,7 +48,8 @@ class _LoraLinear(lora.Linear):
         if self.disable_adapters or self.merged or args or kwargs or not (under_autocast or _suits(x)):
             return super().forward(x, *args, **kwargs)
         name, base = self.active_adapters[0], self.base_layer
-        down, up = self.lora_A[name].weight, self.lora_B[name].weight
+        down: Any = self.lora_A[name].weight
+        up: Any = self.lora_B[name].weight
         if under_autocast:  # peft would widen the input to float32, only for autocast to narrow it again.
             rows = x.flatten(0, -2)
             return base(rows).addmm(rows @ down.T, up.T, alpha=self.scaling[name]).unflatten(0, x.shape[:-1])
