@@ -183,7 +183,9 @@ def memory(trial: Trial) -> None:
 
     (peak, expected), estimate = measured(), planned.weights() + planned.activations()
     text = f"memory for {length:,} tokens: {peak / 2**30:.1f} GiB, estimated {estimate / 2**30:.1f}"
-    trial.say(f"{text} (weights {planned.weights() / 2**30:.1f})", abs(estimate / peak - 1) < 0.25)
+    # For linear attention the estimate is that of the reference kernel, which keeps more than the GPU's.
+    is_bound = "linear_attention" in (getattr(trial.model.config, "layer_types", None) or ())
+    trial.say(text, estimate > 0.75 * peak and (is_bound or estimate < 1.25 * peak))
     with patch.object(scorer, "OFFLOAD_SHARE", 0), patch.object(trainer._scorer, "_notice"):
         lower, found = measured()
     text = f"offloaded: {lower / 2**30:.1f} GiB, gradient off by {distance(found, expected):.1e}"

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, logging
 
 from blocks.backends.local.memory.peak import Training
 from blocks.backends.local.memory.shape import Shape
-from blocks.backends.local.tree import linear, tiles
+from blocks.backends.local.tree import linear, recurrent, tiles
 from blocks.backends.local.tree.scorer import Scorer
 
 RANK = 8
@@ -83,7 +83,11 @@ def main() -> int:
     for family in arguments.only:
         config, tokens = config_of(family, Size(None, arguments.layers, 0, 0, 0)), arguments.tokens
         planned = Training(Shape.of(config), "cpu", 0, 2, tokens, RANK, True, tokens)
-        with patch.object(tiles, "mask", real_mask), patch.object(tiles, "_QUERIES", 2048):
+        # Fake tensors have no values to check, and each operation on them is slow.
+        with (
+            patch.multiple(tiles, mask=real_mask, _QUERIES=2048),
+            patch.multiple(recurrent, _check_resumes=lambda *_: None, GRID={"cpu": recurrent.GRID["cuda"]}),
+        ):
             peak, estimate = measured(config, tokens), planned.weights() + planned.activations()
         errors.append(estimate / peak - 1)
         print(

@@ -59,7 +59,8 @@ class Shape:
         attention = Part(projections, 8 * hidden + 4 * gated + 8 * (queries + keys), 4 * (queries + keys))
         mixed = 2 * state_keys + state_values
         projections = [(hidden, mixed), (hidden, state_values), (state_values, hidden)]
-        recurrent = Part(projections, 8 * hidden + 8 * mixed + 22 * state_values, 4 * mixed)
+        # With transformers' reference kernel, which works in float32. flash-linear-attention's keeps less.
+        recurrent = Part(projections, 8 * hidden + 8 * mixed + 88 * state_values, 4 * mixed)
 
         experts, chosen = get("num_experts", "num_local_experts", "n_routed_experts"), get("num_experts_per_tok")
         routed = get("moe_intermediate_size", "intermediate_size") if experts else 0
@@ -67,7 +68,7 @@ class Shape:
         feed_forward = Part(
             [(hidden, dense), (hidden, dense), (dense, hidden)] if dense else [],
             8 * hidden + 8 * dense + chosen * (2 * hidden + 6 * routed),
-            4 * dense + chosen * 8 * hidden,
+            4 * dense + chosen * 6 * hidden,
             3 * experts * hidden * routed,
         )
         kinds = get("layer_types") or ["full_attention"] * config.num_hidden_layers
