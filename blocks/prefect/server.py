@@ -34,7 +34,8 @@ _EMBEDDED_SETTINGS = NO_TRACKING | {
 }
 # On SIGTERM, uvicorn finishes starting, shuts down, and ends by that signal, without Python's slow exit.
 _SERVE = """
-import socket, sys, uvicorn
+import gc, socket, sys, uvicorn
+gc.set_threshold(50_000)  # At the default, a fifth of its start is a search for garbage.
 app = "prefect.server.api.server:create_app"
 config = uvicorn.Config(app, factory=True, log_level="error", lifespan="on", timeout_graceful_shutdown=10)
 uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -5,6 +5,7 @@ Its argument is a connection to an RpcClient. The first message says what to loa
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import json
 import math
@@ -18,6 +19,7 @@ from rollflow_failure import Failure, describe
 
 
 def main(descriptor: int) -> None:
+    gc.set_threshold(50_000)  # At the default, a quarter of its start is a search for garbage.
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     api, module, args = json.loads(connection.recv())
@@ -29,6 +31,7 @@ def main(descriptor: int) -> None:
         kind = "missing" if type(error).__name__ == "MissingKeyError" else "load"
         adapter = Failure(kind, f"it could not be loaded: {describe(error)}")
     asyncio.run(_serve(adapter, connection))
+    gc.freeze()  # Spares Python a last search as it exits.
 
 
 async def _serve(adapter: Any, connection: Connection) -> None:
