@@ -37,17 +37,17 @@ def installed_dependencies() -> dict[str, str]:
     seen: set[tuple[str, str]] = set()
 
     def visit(name: str, extras: Iterable[str]) -> None:
+        if not (new := [extra for extra in ("", *extras) if (name, extra) not in seen]):
+            return
+        seen.update((name, extra) for extra in new)
         try:
             distribution = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             return  # An extra that is not installed, or what only Linux needs, which the installer adds.
         versions[name] = distribution.version.partition("+")[0]
-        for extra in ("", *extras):
-            if (name, extra) not in seen:
-                seen.add((name, extra))
-                for needed in map(Requirement, distribution.requires or ()):
-                    if needed.marker is None or needed.marker.evaluate(_CONTAINER | {"extra": extra}):
-                        visit(canonicalize_name(needed.name), needed.extras)
+        for needed in map(Requirement, distribution.requires or ()):
+            if needed.marker is None or any(needed.marker.evaluate(_CONTAINER | {"extra": extra}) for extra in new):
+                visit(canonicalize_name(needed.name), needed.extras)
 
     visit("rollflow", _EXTRAS)
     if versions.pop("rollflow", None) is None:
