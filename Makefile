@@ -4,6 +4,8 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # pip leaves an editable install uncompiled, which slows every start where Python may not write bytecode.
 COMPILE := $(BIN)/python -m compileall -q flows tasks blocks rollflow
 PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Each worker would otherwise import every test file, only to leave most of them out.
+MARKED = -m $(1) $(sort $(shell grep -rlF --include='test_*.py' mark.$(1) tests))
 
 .PHONY: demo test test-outside test-cluster lint docs bench
 
@@ -14,10 +16,10 @@ test: .venv/.installed-dev
 	$(PYTEST_ON_TWO_CORES) -m "not outside and not cluster"
 
 test-outside: .venv/.installed-dev
-	$(PYTEST_ON_TWO_CORES) -m outside
+	$(PYTEST_ON_TWO_CORES) $(call MARKED,outside)
 
 test-cluster: .venv/.installed-dev
-	$(PYTEST_ON_TWO_CORES) -m cluster
+	$(PYTEST_ON_TWO_CORES) $(call MARKED,cluster)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
