@@ -5,12 +5,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import certifi
 import hypothesis
 import pytest
 
 from blocks.prefect import set_prefect_defaults
 from tests.support.endpoint import Endpoint
 from tests.support.imports import forget_modules_under
+from tests.support.prefect_home import keep_migrated_database, with_migrated_database
 
 set_prefect_defaults()
 # Seeded, and indifferent to how busy the machine is.
@@ -20,10 +22,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("rollflow")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make lasts to the end, and searching it for garbage would be a fifth of their time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)  # As in the command line.
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
-    """Files that run flows are the slow ones. With them first, both workers finish at about the same time."""
-    with_flows = {item.path for item in items if "prefect_api" in item.fixturenames}
-    items.sort(key=lambda item: item.path not in with_flows)
+    """With the slow files first, both workers finish at about the same time."""
+    slowest_first = ("cluster", "prefect_api", "tiny_model")
+    users = [{item.path for item in items if fixture in item.fixturenames} for fixture in slowest_first]
+    items.sort(key=lambda item: [item.path not in files for files in users])
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +46,20 @@ def _short_collections():
     """Runs collect garbage whenever they free a model. That need not walk all that earlier tests imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def one_authority(tmp_path_factory):
+    end, path = "-----END CERTIFICATE-----\n", tmp_path_factory.mktemp("tls") / "authority.pem"
+    path.write_text(certifi.contents().partition(end)[0] + end)
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def _short_trust(request, one_authority, monkeypatch):
+    """Each HTTP client reads every trusted certificate, even for plain HTTP, and a run makes dozens of clients."""
+    if not request.node.get_closest_marker("outside"):
+        monkeypatch.setenv("SSL_CERT_FILE", one_authority)
 
 
 @pytest.fixture(autouse=True)
@@ -41,16 +70,20 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def prefect_api(tmp_path_factory):
+def prefect_api(tmp_path_factory, one_authority):
     """One server for every test, in this process and in those it starts."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_SSL_CERT_FILE, PREFECT_API_URL, temporary_settings
 
     from blocks.prefect.server import embedded_server
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
+        patch.setenv("PREFECT_HOME", str(home := with_migrated_database(tmp_path_factory.mktemp("prefect"))))
         patch.delenv("PREFECT_API_URL", raising=False)
-        with embedded_server() as url, temporary_settings({PREFECT_API_URL: url}):
+        with (
+            embedded_server() as url,
+            temporary_settings({PREFECT_API_URL: url, PREFECT_API_SSL_CERT_FILE: one_authority}),
+        ):
+            keep_migrated_database(home)
             patch.setenv("PREFECT_API_URL", url)
             yield url
 
@@ -101,10 +134,13 @@ class Finished:
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capfd):
-    """Calls the command line in this process, from an empty folder. For commands that start no flow."""
+def cli(request, tmp_path, monkeypatch, capfd):
+    """Calls the command line in this process, from an empty folder. Without `prefect_api`, stages run in threads."""
     from flows.cli.main import run_command
+    from tests.support.without_prefect import leave_out_prefect
 
+    if "prefect_api" not in request.fixturenames:
+        leave_out_prefect(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     variables = dict(os.environ)
@@ -125,7 +161,7 @@ def cli(tmp_path, monkeypatch, capfd):
 
 @pytest.fixture
 def rollflow(prefect_api, cli):
-    """As `cli`, with the shared Prefect server."""
+    """As `cli`, with the shared Prefect server. For tests of Prefect's part, of saved blocks and of subprocesses."""
     return cli
 
 

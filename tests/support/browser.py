@@ -5,11 +5,12 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import httpx
+from blocks.prefect.server import answers
+from tests.support.prefect_home import with_migrated_database
+from tests.support.waiting import eventually
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = [
@@ -52,11 +53,12 @@ def prefect_ui(home):
         port = listener.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     settings = {
-        "PREFECT_HOME": str(home),
+        "PREFECT_HOME": str(with_migrated_database(home)),
         "PREFECT_API_URL": f"{url}/api",
         "PREFECT_UI_API_URL": f"{url}/api",
         "PREFECT_UI_STATIC_DIRECTORY": str(home / "ui"),
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         "DO_NOT_TRACK": "1",
@@ -65,18 +67,9 @@ def prefect_ui(home):
     with (home / "server.log").open("w") as log:
         server = subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
-        deadline = time.monotonic() + 300
-        while not _answers(f"{url}/api/health"):
-            assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
-            time.sleep(0.2)
+        eventually(lambda: server.poll() is not None or answers(f"{url}/api"), "the server answers")
+        assert server.poll() is None, (home / "server.log").read_text()
         yield url
     finally:
         server.terminate()
         server.wait()
-
-
-def _answers(url):
-    try:
-        return httpx.get(url, trust_env=False).is_success
-    except httpx.TransportError:
-        return False

@@ -29,7 +29,7 @@ class Endpoint:
     def __init__(self, script, port=0):
         self.script, self.requests, self.headers = script, [], []
         self.in_flight = self.most_in_flight = 0
-        self._lock = threading.Lock()
+        self._lock, self.closed = threading.Lock(), threading.Event()
         endpoint = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -79,5 +79,6 @@ class Endpoint:
         return Raw(200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}))
 
     def close(self):
+        self.closed.set()
         self._server.shutdown()
         self._server.server_close()

@@ -29,7 +29,7 @@ class Copy(LoopBackend):
 """
 
 
-def test_a_package_adds_a_backend_and_its_table_through_an_entry_point(rollflow, tiny_model, tmp_path, monkeypatch):
+def test_a_package_adds_a_backend_and_its_table_through_an_entry_point(cli, tiny_model, tmp_path, monkeypatch):
     write("copier.py", PACKAGE)
     write("copier-1.0.dist-info/METADATA", "Name: copier\nVersion: 1.0\n")
     write("copier-1.0.dist-info/entry_points.txt", "[rollflow.backends]\ncopy = copier:Copy\nbroken = absent:Broken\n")
@@ -38,13 +38,13 @@ def test_a_package_adds_a_backend_and_its_table_through_an_entry_point(rollflow,
     write("run.toml", RUN.format(tiny_model))
 
     for loss in (0.5, 0.25):
-        summary = rollflow("train", "run.toml", f"copy_config.loss={loss}", "copy_config.tag=12", "--json").json
+        summary = cli("train", "run.toml", f"copy_config.loss={loss}", "copy_config.tag=12", "--json").json
         assert (summary["training"]["final_loss"], summary["training"]["trained_tokens"]) == (loss, 3)
     write("copier.py", PACKAGE.replace(").loss,", ").loss * 3,"))
-    edited = rollflow("train", "run.toml", "copy_config.loss=0.25", "copy_config.tag=12", "--json").json
+    edited = cli("train", "run.toml", "copy_config.loss=0.25", "copy_config.tag=12", "--json").json
     assert edited["training"]["final_loss"] == 0.75
-    assert "Did you mean 'loss'" in rollflow("train", "run.toml", "copy_config.los=1", status=2).err
-    assert "Did you mean 'copy'" in rollflow("train", "run.toml", "backend=cpy", status=2).err
+    assert "Did you mean 'loss'" in cli("train", "run.toml", "copy_config.los=1", status=2).err
+    assert "Did you mean 'copy'" in cli("train", "run.toml", "backend=cpy", status=2).err
 
 
 def test_an_entry_point_that_gives_no_whole_backend_says_what_is_lacking(tmp_path, monkeypatch):

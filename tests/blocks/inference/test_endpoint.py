@@ -75,7 +75,7 @@ def test_retry_after_is_waited_out(serve):
 
 
 def test_a_silent_endpoint_times_out_and_retries_end(serve):
-    endpoint = serve(lambda _: time.sleep(1) or "late")
+    endpoint = serve(lambda _: endpoint.closed.wait() and "late")
     with pytest.raises(Outage, match="request_timeout"):
         ask(endpoint.url, request_timeout=0.2, max_retries=1)
 
@@ -95,12 +95,12 @@ def test_a_fixed_seed_still_gives_each_attempt_its_own(serve):
     assert first == again != second
 
 
-def test_a_fifth_of_calls_failing_changes_nothing(rollflow, serve):
+def test_a_fifth_of_calls_failing_changes_nothing(cli, serve):
     write_lines("t.jsonl", doubling_tasks(50))
     draw = random.Random(0)
     flaky = serve(lambda request: draw.choice(FAULTS) if draw.random() < 0.2 else doubler_of_evens(request))
     results = [
-        rollflow("eval", "t.jsonl", "-r4", "-m", "m", "-b", endpoint.url, "--json").json["envs"]["t"]
+        cli("eval", "t.jsonl", "-r4", "-m", "m", "-b", endpoint.url, "--json").json["envs"]["t"]
         for endpoint in (serve(doubler_of_evens), flaky)
     ]
     assert results[0] == results[1]

@@ -46,13 +46,13 @@ def run_file(folder, url, args):
 
 
 @pytest.mark.outside
-def test_it_solves_a_task_and_its_episode_curates(rollflow, serve, mini, tmp_path):
+def test_it_solves_a_task_and_its_episode_curates(cli, serve, mini, tmp_path):
     file = run_file(tmp_path, serve(model).url, f'environment = "local", command = "{mini}"')
-    summary = rollflow("eval", file, "--json").json
+    summary = cli("eval", file, "--json").json
     assert (summary["envs"]["tasks"]["mean_reward"], summary["envs"]["tasks"]["errors"]) == (1, 0)
     assert not (tmp_path / "answer.txt").exists()
 
-    rollflow("dataset", "from-eval", summary["run_id"], "--name", "mini", "--output", "rows.jsonl")
+    cli("dataset", "from-eval", summary["run_id"], "--name", "mini", "--output", "rows.jsonl")
     ((_, row),) = read_rows(tmp_path / "rows.jsonl", "cumulative")
     assert [(message["role"], message["trainable"]) for message in row.messages] == [
         ("system", False),

@@ -156,16 +156,16 @@ def test_a_deep_setting_is_refused(cli, depth):
         assert place in error and "nest" in error and len(error) < 500, error[:500]
 
 
-def test_a_deep_reply_is_the_endpoints_error(rollflow, serve):
+def test_a_deep_reply_is_the_endpoints_error(cli, serve):
     reply = {"choices": [{"message": {"content": "0"}, "finish_reason": "DEEP"}]}
     replies = iter([Raw(200, with_nested(reply, depth)) for depth in DEPTHS])
     write_lines("t.jsonl", doubling_tasks(10))
     endpoint = serve(lambda request: next(replies, None) or doubler(request))
-    figures = rollflow("eval", "t.jsonl", "-m", "m", "-b", endpoint.url, "--json").json["envs"]["t"]
+    figures = cli("eval", "t.jsonl", "-m", "m", "-b", endpoint.url, "--json").json["envs"]["t"]
     assert (figures["correct"], len(endpoint.requests)) == (10, 12)
 
 
-def test_a_validation_loss_that_is_not_finite_is_told_on_every_run(rollflow, tiny_model, monkeypatch):
+def test_a_validation_loss_that_is_not_finite_is_told_on_every_run(cli, tiny_model, monkeypatch):
     monkeypatch.setattr(SupervisedLoop, "_validation_loss", lambda *_: math.nan)
     for name in ("train", "val"):
         write_lines(f"{name}.jsonl", [{"messages": [user(name), assistant("a")]}])
@@ -176,13 +176,13 @@ def test_a_validation_loss_that_is_not_finite_is_told_on_every_run(rollflow, tin
         training = {{ train_file = "train.jsonl", val_file = "val.jsonl", max_steps = 1 }}
         """,
     )
-    first = rollflow("train", "run.toml", "--json")
+    first = cli("train", "run.toml", "--json")
     # Release 1 also kept it among the figures.
     manifest = Path(first.json["training"]["curve"]).with_name("manifest.json")
     stored = json.loads(manifest.read_text())
     stored["facts"]["figures"]["val_loss"] = math.nan
     write_json(manifest, stored)
-    again = rollflow("train", "run.toml", "--json")
+    again = cli("train", "run.toml", "--json")
     assert "train" not in again.rerun
     for summary in (first.json, again.json):
         assert "val_loss" not in summary["training"]

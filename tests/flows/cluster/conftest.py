@@ -59,10 +59,11 @@ def database():
 
 
 @pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, one_authority):
     with s3_server() as s3, database() as connection, contextlib.ExitStack() as stack:
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         variables |= s3 | {"PREFECT_HOME": str(tmp_path_factory.mktemp("prefect")), "OMP_NUM_THREADS": "1"}
+        variables["SSL_CERT_FILE"] = one_authority
         cpu, gpu, laptop = (
             Machine(tmp_path_factory.mktemp(name), dict(variables)) for name in ("cpu", "gpu", "laptop")
         )

@@ -15,7 +15,7 @@ RL = ("training.method=grpo", "training.group_size=4", "training.max_steps=3", "
 
 
 @pytest.fixture
-def train(rollflow, tiny_model, serve):
+def train(cli, tiny_model, serve):
     write_lines("a.jsonl", [{"question": f"Task {n}", "answer": "ok"} for n in range(40)])
     write_lines("b.jsonl", [{"question": f"Other {n}", "answer": "ok"} for n in range(30)])
     write("own.py", "def odd(task, episode):\n    return sum(episode.answer.encode()) % 2")
@@ -29,8 +29,9 @@ def train(rollflow, tiny_model, serve):
     teacher = f'rollout = {{ model = "teacher", base_url = "{url}", max_tokens = 4 }}'
     write("sft.toml", f'{common}{teacher}\nenv = [{{ id = "a.jsonl", evaluator = "exact", num_examples = 8 }}]')
     envs = '[{ id = "a.jsonl", weight = 2.0, num_examples = 5 }, { id = "b.jsonl", num_examples = 3 }]'
-    write("own.toml", f'{common}rollout.max_tokens = 2\nrun.evaluator = "own:odd"\nenv = {envs}')
-    return lambda *argv, status=0: rollflow("train", *argv, "--json", status=status).json
+    graded = 'run = { evaluator = "own:odd", evaluator_timeout = 0 }'
+    write("own.toml", f"{common}rollout.max_tokens = 2\n{graded}\nenv = {envs}")
+    return lambda *argv, status=0: cli("train", *argv, "--json", status=status).json
 
 
 @pytest.fixture
@@ -70,6 +71,7 @@ def test_a_dry_run_counts_the_rollouts_of_every_round_and_of_the_gate(train, gen
     assert check("rounds=2") == 0
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_the_gate_is_tasks_in_prefect_and_part_of_promote_in_the_summary(train):
     from prefect import get_client
     from prefect.client.schemas.filters import FlowRunFilter
@@ -89,6 +91,7 @@ def test_the_gate_is_tasks_in_prefect_and_part_of_promote_in_the_summary(train):
         eventually(lambda: wanted <= {run.name for run in client.read_task_runs(flow_run_filter=of_run)}, "the tasks")
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_the_gate_is_run_again_when_the_incumbent_changes_under_it(train, monkeypatch):
     rival = train("sft.toml", "promote.name=rival")["promotion"]
     decide = Promote._decide

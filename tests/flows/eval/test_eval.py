@@ -26,24 +26,25 @@ from tests.support.files import (
 
 
 @pytest.fixture
-def evaluate(rollflow):
+def evaluate(cli):
     write_lines("t.jsonl", doubling_tasks(10))
 
     def call(endpoint, *argv, target="t.jsonl", status=0):
-        return rollflow("eval", target, "-m", "m", "-b", endpoint.url, "--json", *argv, status=status)
+        return cli("eval", target, "-m", "m", "-b", endpoint.url, "--json", *argv, status=status)
 
     return call
 
 
-def test_the_replayed_teacher_scores_what_its_authors_say(rollflow, serve, shared):
+def test_the_replayed_teacher_scores_what_its_authors_say(cli, serve, shared):
     solutions = read_lines(shared / "data/gsm8k-model-solutions.jsonl")
     replies = {row["question"]: row["175b_verification"]["solution"] for row in solutions}
     teacher = serve(lambda request: replies[question(request)])
-    result = rollflow("eval", shared / "data/gsm8k-test.jsonl", "-n300", "-m", "t", "-b", teacher.url, "--json")
+    result = cli("eval", shared / "data/gsm8k-test.jsonl", "-n300", "-m", "t", "-b", teacher.url, "--json")
     figures = result.json["envs"]["gsm8k-test"]
     assert (figures["correct"], figures["rollouts"], figures["errors"]) == (170, 300, 0)
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_only_the_difference_is_bought(evaluate, serve):
     counter = itertools.count()
     endpoint = serve(lambda _: str(next(counter)))
@@ -120,6 +121,7 @@ def test_what_the_model_caused_is_scored(evaluate, serve):
     assert [figures[key] for key in ("errors", "truncated", "correct", "mean_reward")] == [0, 2, 8, 0.8]
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_a_stage_is_retried_and_buys_only_what_failed(evaluate, serve):
     calls = itertools.count()
     endpoint = serve(lambda request: Raw(500) if next(calls) == 3 else doubler(request))
@@ -129,12 +131,14 @@ def test_a_stage_is_retried_and_buys_only_what_failed(evaluate, serve):
     assert "is tried again" in result.err
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_a_stage_that_runs_out_of_time_says_so(evaluate, serve):
-    endpoint = serve(lambda _: time.sleep(5) or "late")
+    endpoint = serve(lambda _: endpoint.closed.wait() and "late")
     result = evaluate(endpoint, "stages.rollout.timeout=0.3", "stages.rollout.retries=0", status=1)
     assert "stages.rollout.timeout" in result.err
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_one_environment_failing_does_not_lose_the_other(evaluate, serve):
     endpoint = serve(lambda request: Raw(500) if "+" in question(request) else doubler(request))
     result = evaluate(
@@ -145,6 +149,7 @@ def test_one_environment_failing_does_not_lose_the_other(evaluate, serve):
     assert "max_error_rate" in result.err
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_a_refused_key_fails_at_once(evaluate, serve):
     endpoint = serve(lambda _: Raw(401, "no"))
     assert "refused the API key" in evaluate(endpoint, "-c1", status=3).err
@@ -165,6 +170,7 @@ def _held_until_in_flight(serve, calls):
     return endpoint
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_environments_run_side_by_side_up_to_their_own_limits(evaluate, serve):
     endpoint = _held_until_in_flight(serve, 3)
     evaluate(endpoint, "-n10", "-c9", "env.t.concurrency=1", "env.sums.concurrency=2", target="sums,t.jsonl")
@@ -215,25 +221,25 @@ def test_keys_reach_no_file_artifact_log_or_parameter(rollflow, serve, home, mon
     assert [name for name, key in keys.items() if key.encode() in written] == []
 
 
-def test_report_pairs_two_runs_and_lists_the_flips(evaluate, rollflow, serve, home):
+def test_report_pairs_two_runs_and_lists_the_flips(evaluate, cli, serve, home):
     before, after = (evaluate(serve(script)).json for script in (doubler_of_evens, doubler))
     shutil.rmtree(home / "store")
-    alone = rollflow("report", before["run_id"], "--json").json["envs"]["t"]
+    alone = cli("report", before["run_id"], "--json").json["envs"]["t"]
     assert alone == {key: value for key, value in before["envs"]["t"].items() if key != "reused"}
-    paired = rollflow("report", before["run_id"], after["run_dir"], "--json").json["comparison"]
+    paired = cli("report", before["run_id"], after["run_dir"], "--json").json["comparison"]
     assert (paired["tasks"], paired["delta"]) == (10, 0.5)
     flips = {(flip["change"], flip["prompt"]) for flip in paired["envs"]["t"]["flipped"]}
     assert flips == {("fixed", f"Double {n}.") for n in (1, 3, 5, 7, 9)}
-    assert "0 tasks broken and 5 fixed" in rollflow("report", before["run_id"], after["run_id"]).out
+    assert "0 tasks broken and 5 fixed" in cli("report", before["run_id"], after["run_id"]).out
 
 
-def test_gc_keeps_what_runs_use_until_they_are_old(evaluate, rollflow, serve, home):
+def test_gc_keeps_what_runs_use_until_they_are_old(evaluate, cli, serve, home):
     endpoint = serve(doubler)
     evaluate(endpoint)
-    assert rollflow("runs", "gc", "--json").json["outputs"] == 0
-    assert rollflow("runs", "gc", "--older-than", "0", "--dry-run", "--json").json["outputs"] == 5
+    assert cli("runs", "gc", "--json").json["outputs"] == 0
+    assert cli("runs", "gc", "--older-than", "0", "--dry-run", "--json").json["outputs"] == 5
     assert evaluate(endpoint).rerun == set()
-    assert len(rollflow("runs", "gc", "--older-than", "0", "--json").json["runs"]) == 2
+    assert len(cli("runs", "gc", "--older-than", "0", "--json").json["runs"]) == 2
     assert stored_text(home) == b""
 
 

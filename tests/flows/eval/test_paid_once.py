@@ -100,9 +100,9 @@ def test_what_a_claim_leaves_undone_passes_on():
     assert made == [{keys[2]}, {keys[1]}]
 
 
-def test_two_environments_on_one_file_share_their_rollouts(rollflow, endpoint):
+def test_two_environments_on_one_file_share_their_rollouts(cli, endpoint):
     envs = 'env=[{id="t.jsonl",num_examples=19},{id="t.jsonl"},{id="t.jsonl",shuffle=true}]'
-    figures = rollflow("eval", "file.toml", envs, "--json").json["envs"]
+    figures = cli("eval", "file.toml", envs, "--json").json["envs"]
     assert ([env["correct"] for env in figures.values()], len(endpoint.requests)) == ([19, 20, 20], 20)
 
 

@@ -12,17 +12,18 @@ def teacher(serve):
 
 
 @pytest.fixture
-def evaluate(rollflow, teacher):
+def evaluate(cli, teacher):
     """The run file and its plug-ins lie in a folder that is not the working one."""
     write_lines("project/t.jsonl", doubling_tasks(4))
 
     def call(text, *argv, status=0):
         write("project/run.toml", text)
-        return rollflow("eval", "project/run.toml", "-m", "m", "-b", teacher.url, "--json", *argv, status=status)
+        return cli("eval", "project/run.toml", "-m", "m", "-b", teacher.url, "--json", *argv, status=status)
 
     return call
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_an_rllm_agent_is_recorded_through_its_base_url(evaluate, teacher):
     write(
         "project/agents.py",
@@ -57,6 +58,7 @@ def test_an_rllm_agent_is_recorded_through_its_base_url(evaluate, teacher):
     assert episode["steps"][1]["history"] == {"keep": 1, "add": [1, 2]}
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_editing_a_helper_of_a_plugin_rescores_and_buys_nothing(evaluate, teacher):
     # Named like Rollflow's own packages, on purpose.
     write("project/tasks.py", "from blocks import WORTH\ndef check(task, episode):\n    return WORTH")
@@ -164,7 +166,7 @@ def test_an_agent_that_blocks_its_loop_is_reported(evaluate):
     assert "event loop lagged" in evaluate('[[env]]\nid = "t.jsonl"\nagent = "own:run"').err
 
 
-def test_the_multi_turn_environment_makes_a_step_a_turn(rollflow, serve):
-    result = rollflow("eval", "alphabet-sort", "-n2", "-m", "m", "-b", serve(lambda _: "Ann").url, "--json").json
+def test_the_multi_turn_environment_makes_a_step_a_turn(cli, serve):
+    result = cli("eval", "alphabet-sort", "-n2", "-m", "m", "-b", serve(lambda _: "Ann").url, "--json").json
     episodes = read_lines(Path(result["run_dir"], "envs/alphabet-sort/episodes.jsonl"))
     assert [len(episode["steps"]) for episode in episodes] == [3, 3]

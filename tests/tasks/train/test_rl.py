@@ -17,6 +17,7 @@ from tasks.train.algorithms import algorithm_of
 from tasks.train.algorithms.base import Algorithm, Group, episode_samples
 from tasks.train.rl.tasks import mixed
 from tests.support.files import ROOT, read_lines, write, write_lines
+from tests.support.without_prefect import leave_out_prefect
 
 # Two turns, with a tool result between them. The first reply should begin with a letter, and the second not.
 PLUGINS = """
@@ -113,7 +114,7 @@ def test_environments_are_mixed_by_weight_and_each_epoch_has_every_task():
 
 
 @pytest.fixture
-def train(rollflow, tiny_model):
+def train(cli, tiny_model):
     write_lines("t.jsonl", [{"question": f"Task {n}"} for n in range(100)])
     write("own.py", PLUGINS)
     write(
@@ -121,13 +122,14 @@ def train(rollflow, tiny_model):
         f"""
         model.name = "{tiny_model}"
         env = [{{ id = "t.jsonl", agent = "own:agent", evaluator = "own:reward" }}]
+        run.evaluator_timeout = 0  # So that no stage starts a process for it.
         rollout = {{ max_tokens = 2, temperature = 0.8 }}
         data.train_batch_size = 2
         training = {{ group_size = 8, learning_rate = 1e-2, max_steps = 4 }}
         promote.name = "tiny"
         """,
     )
-    return lambda *argv, status=0: rollflow("train", "run.toml", "--json", *argv, status=status)
+    return lambda *argv, status=0: cli("train", "run.toml", "--json", *argv, status=status)
 
 
 def curve_of(summary):
@@ -141,6 +143,7 @@ def played_in(summary):
 def test_an_outside_agent_learns_a_multi_turn_task_and_is_gated_on_fresh_tasks(train):
     settings = (
         "env.t.agent=own:outside_agent",
+        "run.evaluator_timeout=60",
         "training={max_steps=30, learning_rate=4e-3, eval_every=10, val_examples=8}",
         "data.train_batch_size=4",
         "rollout.max_tokens=1",
@@ -178,7 +181,8 @@ def test_asynchronous_sampling_stays_within_its_bound(train, staleness, most):
     assert curve[0]["kl"] < 1e-6 < curve[-1]["kl"]
 
 
-def test_a_killed_run_ends_as_the_unbroken_one(train, home):
+@pytest.mark.usefixtures("prefect_api")
+def test_a_killed_run_ends_as_the_unbroken_one(train, home, monkeypatch):
     settings = ("training.max_steps=12", "training.save_every=2", "training.lr_schedule=cosine")
     process = subprocess.Popen([sys.executable, "-m", "flows.train", "run.toml", *settings], stderr=subprocess.DEVNULL)
     while not list(home.glob("store/unfinished/*/episodes/3.jsonl")):
@@ -186,6 +190,7 @@ def test_a_killed_run_ends_as_the_unbroken_one(train, home):
         time.sleep(0.01)
     process.send_signal(signal.SIGKILL)
     process.wait()
+    leave_out_prefect(monkeypatch)
 
     def outcome(summary):
         sampled = [[step["completion_ids"] for step in line["episode"]["steps"]] for line in played_in(summary)]

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support.endpoint import question
 from tests.support.files import read_lines, write, write_lines
+from tests.support.without_prefect import leave_out_prefect
 
 TASKS = [{"question": f"Task {n}", "answer": "ok"} for n in range(80)]
 CHATS = [
@@ -25,7 +26,7 @@ def teacher(serve):
 
 
 @pytest.fixture
-def train(rollflow, teacher, tiny_model):
+def train(cli, teacher, tiny_model):
     write_lines("t.jsonl", TASKS)
     write(
         "run.toml",
@@ -38,16 +39,16 @@ def train(rollflow, teacher, tiny_model):
         promote.name = "tiny"
         """,
     )
-    return lambda *argv, status=0: rollflow("train", "run.toml", "--json", *argv, status=status)
+    return lambda *argv, status=0: cli("train", "run.toml", "--json", *argv, status=status)
 
 
 @pytest.fixture
-def train_on_file(rollflow, tiny_model):
+def train_on_file(cli, tiny_model):
     write_lines("chats.jsonl", CHATS)
     write(
         "file.toml", f'model.name = "{tiny_model}"\ntraining = {{ train_file = "chats.jsonl", learning_rate = 1e-2 }}'
     )
-    return lambda *argv, status=0: rollflow("train", "file.toml", "--json", *argv, status=status)
+    return lambda *argv, status=0: cli("train", "file.toml", "--json", *argv, status=status)
 
 
 def greedy_reply(model, folder):
@@ -98,7 +99,7 @@ def test_a_teacher_is_distilled_and_the_result_loads_without_rollflow(train, rol
         assert figures["mean_reward"] == 1.0
 
 
-def test_each_change_reruns_only_what_it_touches(train, rollflow, teacher, monkeypatch):
+def test_each_change_reruns_only_what_it_touches(train, cli, teacher, monkeypatch):
     first = train().json
     with monkeypatch.context() as patch:
         patch.setattr("blocks.models.weights.Weights.load_tokenizer", None)
@@ -118,16 +119,16 @@ def test_each_change_reruns_only_what_it_touches(train, rollflow, teacher, monke
     shutil.rmtree(first["training"]["checkpoint"])
     assert train().rerun == {"train"}
     assert len(teacher.requests) == 16
-    assert rollflow("models", "list", "--json").json["models"][0]["versions"] == [1]
+    assert cli("models", "list", "--json").json["models"][0]["versions"] == [1]
 
 
-def test_a_learning_rate_of_zero_is_not_promoted(train, rollflow):
+def test_a_learning_rate_of_zero_is_not_promoted(train, cli):
     promotion = train("training.learning_rate=0", "training.max_steps=2", "eval.temperature=1").json["promotion"]
     assert (promotion["promoted"], promotion["delta"]) == (False, 0.0)
-    assert rollflow("models", "list", "--json").json["models"] == []
+    assert cli("models", "list", "--json").json["models"] == []
 
 
-def test_a_rollback_holds_against_a_rerun(train, rollflow):
+def test_a_rollback_holds_against_a_rerun(train, cli):
     train()
     further = (
         "model.name=promoted:tiny@1",
@@ -136,15 +137,16 @@ def test_a_rollback_holds_against_a_rerun(train, rollflow):
         "training.learning_rate=1e-4",
     )
     assert train(*further).json["promotion"]["version"] == 2
-    assert rollflow("models", "rollback", "tiny", "--json").json["current"] == 1
+    assert cli("models", "rollback", "tiny", "--json").json["current"] == 1
     promotion = train(*further).json["promotion"]
     assert not promotion["promoted"]
     assert "--to 2" in promotion["reason"]
-    assert "nothing to roll back" in rollflow("models", "rollback", "tiny", status=2).err
-    assert rollflow("models", "rollback", "tiny", "--to", "2", "--json").json["current"] == 2
+    assert "nothing to roll back" in cli("models", "rollback", "tiny", status=2).err
+    assert cli("models", "rollback", "tiny", "--to", "2", "--json").json["current"] == 2
     assert "is an adapter with 8" in train("model.name=promoted:tiny", "model.lora_rank=4", status=2).err
 
 
+@pytest.mark.usefixtures("prefect_api")
 def test_a_run_where_no_attempt_passed_says_so(train, teacher):
     teacher.script = lambda _: "no"
     result = train(status=1)
@@ -160,12 +162,12 @@ def test_the_model_makes_its_own_rollouts_and_each_attempt_differs(train):
     assert len({tuple(episode["steps"][0]["completion_ids"]) for episode in episodes}) == 64
 
 
-def test_a_file_smaller_than_a_batch_trains_and_current_does_not_move(train_on_file, rollflow):
+def test_a_file_smaller_than_a_batch_trains_and_current_does_not_move(train_on_file, cli):
     summary = train_on_file("data.train_batch_size=64").json
     assert (summary["training"]["steps"], summary["training"]["trained_tokens"]) == (1, 4 * (3 + 5 + 7))
     assert any(weight.any() for name, weight in weights_of(summary).items() if "lora_B" in name)
     assert not summary["promotion"]["promoted"]
-    assert rollflow("models", "list", "--json").json["models"] == []
+    assert cli("models", "list", "--json").json["models"] == []
 
 
 def test_an_episodes_rows_stay_in_one_batch(train_on_file):
@@ -194,12 +196,12 @@ def test_overlong_rows_are_counted(train_on_file, policy, rows):
     assert (training["rows"], list(training["row_counts"].values())) == (rows, [5])
 
 
-def test_curated_rows_train_by_name_with_a_validation_loss_and_curves(train, rollflow, tiny_model, monkeypatch):
+def test_curated_rows_train_by_name_with_a_validation_loss_and_curves(train, cli, tiny_model, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = rollflow("eval", "run.toml", "--json").json["run_id"]
-    rollflow("dataset", "from-eval", run, "--name", "oks", "--val-fraction", "0.25")
-    assert "assistant\n⟦ok<|im_end|>⟧" in rollflow("dataset", "show", "oks", "--model", tiny_model).out
+    run = cli("eval", "run.toml", "--json").json["run_id"]
+    cli("dataset", "from-eval", run, "--name", "oks", "--val-fraction", "0.25")
+    assert "assistant\n⟦ok<|im_end|>⟧" in cli("dataset", "show", "oks", "--model", tiny_model).out
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     settings = ("training.train_file=oks", "training.logger=tensorboard,wandb", "training.eval_before_train=true")
@@ -225,7 +227,8 @@ def test_a_loss_that_is_not_finite_stops_the_run(train_on_file):
     assert "Lower training.learning_rate" in result.err
 
 
-def test_training_killed_in_mid_epoch_ends_with_the_same_weights(train_on_file, home):
+@pytest.mark.usefixtures("prefect_api")
+def test_training_killed_in_mid_epoch_ends_with_the_same_weights(train_on_file, home, monkeypatch):
     settings = ("data.train_batch_size=1", "training.epochs=8", "training.save_every=5", "training.lr_schedule=linear")
     process = subprocess.Popen([sys.executable, "-m", "flows.train", "file.toml", *settings], stderr=subprocess.DEVNULL)
     while len(saved := sorted(home.glob("store/unfinished/*/checkpoints/step-*"))) < 2:
@@ -233,6 +236,7 @@ def test_training_killed_in_mid_epoch_ends_with_the_same_weights(train_on_file, 
         time.sleep(0.01)
     process.send_signal(signal.SIGKILL)
     process.wait()
+    leave_out_prefect(monkeypatch)
     *_, whole, newest = sorted(saved[0].parent.glob("step-*"))
     (newest / "trainer.pt").write_bytes((newest / "trainer.pt").read_bytes()[:1000])
 

@@ -49,10 +49,8 @@ def test_what_is_missing_is_status_3_before_any_rollout(rollflow, distil, teache
     assert not teacher.requests and not server.record.events
 
 
-def test_rows_that_cannot_be_trained_on_rent_nothing(rollflow, servers, on):
-    said = rollflow(
-        "train", "sft.toml", *on("fireworks"), "training.max_length=4", "training.overlong=error", status=2
-    ).err
+def test_rows_that_cannot_be_trained_on_rent_nothing(cli, servers, on):
+    said = cli("train", "sft.toml", *on("fireworks"), "training.max_length=4", "training.overlong=error", status=2).err
     assert "chats.jsonl" in said
     assert not servers["fireworks"].record.events
 

@@ -32,20 +32,21 @@ def letters(task, episode):
 
 
 @pytest.fixture
-def train(rollflow, run_file, on, service):
+def train(cli, run_file, on, service):
     write("plugins.py", PLUGINS)
     write(
         "rl.toml",
         """
         model.lora_rank = 16
         env = [{ id = "t.jsonl", agent = "plugins:agent", evaluator = "plugins:letters" }]
+        run.evaluator_timeout = 0  # So that no stage starts a process for it.
         rollout.max_tokens = 1
         training = { method = "grpo", group_size = 4, learning_rate = 5e-3, max_steps = 4 }
         data.train_batch_size = 2
         eval.max_examples = 1
         """,
     )
-    return lambda *argv, status=0: rollflow("train", "rl.toml", "--json", *on(service), *argv, status=status).json
+    return lambda *argv, status=0: cli("train", "rl.toml", "--json", *on(service), *argv, status=status).json
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def guessing_model(tiny_model):
 
 
 def test_a_model_teaches_itself_and_training_goes_on_from_its_version(
-    rollflow, run_file, server, service, on, guessing_model
+    cli, run_file, server, service, on, guessing_model
 ):
     server.base = guessing_model
     write(
@@ -136,7 +137,7 @@ def test_a_model_teaches_itself_and_training_goes_on_from_its_version(
         training = { learning_rate = 3e-3, max_steps = 6 }
         """,
     )
-    summary = rollflow("train", "self.toml", "--json", *on(service)).json
+    summary = cli("train", "self.toml", "--json", *on(service)).json
     assert summary["rounds"][0]["promoted"]
     assert summary["rounds"][1]["incumbent"] == "promoted:self@1"
     first_round = read_lines(Path(summary["run_dir"]) / "rounds/1/training/curve.jsonl")
@@ -146,9 +147,7 @@ def test_a_model_teaches_itself_and_training_goes_on_from_its_version(
     write("plugins.py", "def by_task(task, episode):\n    return int(task.instruction[-1]) / 10")
     more = ["model.name=promoted:self@1", f"backend={service}", "rounds=1", "env.t.evaluator=plugins:by_task"]
     more += ["training.method=reinforce", "training.kl_beta=0.1", "training.max_steps=1", "data.train_batch_size=2"]
-    (point,) = read_lines(
-        rollflow("train", "self.toml", "--json", *more, "eval.max_examples=1").json["training"]["curve"]
-    )
+    (point,) = read_lines(cli("train", "self.toml", "--json", *more, "eval.max_examples=1").json["training"]["curve"])
     assert point["logprob_gap"] < 1e-4
     assert point["kl"] == pytest.approx(0, abs=1e-6)  # The reference is the version, and not its base.
     assert not server.rented

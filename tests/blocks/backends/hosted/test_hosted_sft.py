@@ -105,11 +105,11 @@ def test_no_step_is_taken_twice_or_lost_and_nothing_stays_rented(rollflow, serve
     assert not server.rented
 
 
-def test_a_failed_promotion_on_fireworks_is_loud_and_is_finished_by_its_command(rollflow, servers, on):
+def test_a_failed_promotion_on_fireworks_is_loud_and_is_finished_by_its_command(cli, servers, on):
     server = servers["fireworks"]
     server.refuses_promotion = True
     name = "2026 Über-long experiment: " + "very_" * 20
-    finished = rollflow("train", "run.toml", *on("fireworks"), f"training.experiment_name={name}")
+    finished = cli("train", "run.toml", *on("fireworks"), f"training.experiment_name={name}")
     assert "NOT MADE PERMANENT" in finished.err and "NOT MADE PERMANENT" in finished.out
     assert "Promoted: tiny version 1" in finished.out  # The gate had the trained weights all the same.
     assert not server.permanent and not server.rented
@@ -117,14 +117,14 @@ def test_a_failed_promotion_on_fireworks_is_loud_and_is_finished_by_its_command(
     assert trained_by["state"] == "JOB_STATE_CANCELLED"
 
     program, *command = shlex.split(finished.out.rpartition("finish with: ")[2])
-    assert " ".join(command) in rollflow("models", "export", "tiny", status=3).err
-    assert (program, "refused" in rollflow(*command, status=1).err) == ("rollflow", True)
+    assert " ".join(command) in cli("models", "export", "tiny", status=3).err
+    assert (program, "refused" in cli(*command, status=1).err) == ("rollflow", True)
     server.refuses_promotion = False
     for _ in range(2):
-        model = rollflow(*command, "--json").json["model"]
-    assert list(server.permanent) == [model] == [rollflow("models", "show", "tiny", "--json").json["remote"]["model"]]
+        model = cli(*command, "--json").json["model"]
+    assert list(server.permanent) == [model] == [cli("models", "show", "tiny", "--json").json["remote"]["model"]]
     assert trained_by["state"] == "JOB_STATE_DELETED"
 
     jobs = len(server.jobs)
-    evaluated = rollflow("eval", "run.toml", "-m", "promoted:tiny", "-n4", "--json").json
+    evaluated = cli("eval", "run.toml", "-m", "promoted:tiny", "-n4", "--json").json
     assert (evaluated["envs"]["t"]["mean_reward"], len(server.jobs), server.rented) == (1, jobs, [])

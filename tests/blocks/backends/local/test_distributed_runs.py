@@ -79,14 +79,14 @@ def have_ended(processes):
 
 
 @pytest.mark.cluster
-def test_a_run_with_two_processes_gives_the_weights_of_one(rollflow, run_file):
-    two = rollflow("train", run_file, "--json", "training.distributed.processes=2")
+def test_a_run_with_two_processes_gives_the_weights_of_one(cli, run_file):
+    two = cli("train", run_file, "--json", "training.distributed.processes=2")
     assert "2 processes train with DDP" in two.err
     assert not ranks_of(psutil.Process())
     found = load_file(Path(two.json["training"]["checkpoint"], "adapter_model.safetensors"))
     curve = read_lines(two.json["training"]["curve"])
 
-    one = rollflow("train", run_file, "--json", "--refresh", "train")
+    one = cli("train", run_file, "--json", "--refresh", "train")
     assert "processes train" not in one.err and "train" in one.rerun
     assert curve == [pytest.approx(point, rel=1e-4) for point in read_lines(one.json["training"]["curve"])]
     expected = load_file(Path(one.json["training"]["checkpoint"], "adapter_model.safetensors"))

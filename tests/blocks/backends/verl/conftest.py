@@ -46,6 +46,7 @@ class Project:
             folder / "rl.toml",
             f"""{shared}
             run.evaluator = "plugins:is_a"
+            run.evaluator_timeout = 0  # So that no stage starts a process for it.
             rollout = {{ max_tokens = 4, temperature = 0.7 }}
             data.train_batch_size = 4
             training = {{ method = "grpo", group_size = 4, max_steps = 4 }}

@@ -77,14 +77,14 @@ def for_cpu(key, model, *others):
     return f"verl_config.{key}_overrides={json.dumps(words)}"
 
 
-def test_verls_own_trainers_compute_what_the_local_one_does(published, rollflow):
-    wrong = rollflow("train", "rl.toml", 'verl_config.rl_overrides=["trainer.save_frequency=1"]', status=2)
+def test_verls_own_trainers_compute_what_the_local_one_does(published, cli):
+    wrong = cli("train", "rl.toml", 'verl_config.rl_overrides=["trainer.save_frequency=1"]', status=2)
     assert "Could not override 'trainer.save_frequency'" in wrong.err
 
     command = ["train", "sft.toml", "--json", "model.lora_rank=0", "training.learning_rate=2e-3"]
     command += ["training.max_steps=4", "training.save_every=4", "training.val_file=rows.jsonl"]
     sft_on_cpu = for_cpu("sft", "model", "engine.strategy=fsdp2", "trainer.device=cpu")
-    ours, theirs = (rollflow(*command, extra).json["training"] for extra in ("backend=local", sft_on_cpu))
+    ours, theirs = (cli(*command, extra).json["training"] for extra in ("backend=local", sft_on_cpu))
     curves = [read_lines(training["curve"]) for training in (ours, theirs)]
     for key in ("loss", "grad_norm", "val_loss"):  # verl computes in bfloat16.
         assert [p.get(key, 0) for p in curves[1]] == pytest.approx([p.get(key, 0) for p in curves[0]], rel=0.02)
@@ -96,7 +96,7 @@ def test_verls_own_trainers_compute_what_the_local_one_does(published, rollflow)
     command += ["training.train_file=rows.jsonl", "sft.max_steps=1", "training.learning_rate=1e-2"]
     command += ["training.max_steps=1", "training.eval_every=1", "training.val_examples=1"]
     rl_on_cpu = for_cpu("rl", "actor_rollout_ref.model", "actor_rollout_ref.actor.strategy=fsdp2")
-    summary = rollflow(*command, sft_on_cpu, rl_on_cpu).json
+    summary = cli(*command, sft_on_cpu, rl_on_cpu).json
     (point,) = read_lines(summary["training"]["curve"])
     lines = read_lines(Path(summary["run_dir"]) / "training/episodes.jsonl")
     played = [(Episode.from_json(line["episode"]), Outcome(**line["outcome"])) for line in lines]

@@ -34,6 +34,7 @@ def test_reinforcement_learning_reaches_the_gate_and_the_registry(rollflow, proj
     write_lines("left.jsonl", tasks)
     command = ["train", "rl.toml", "--json", "training.eval_every=1", "training.eval_before_train=true"]
     command += ["data.max_prompt_length=60", "promote.min_delta=-2", "run.agent.args.system_prompt=Hi"]
+    command += ["run.evaluator_timeout=60"]
     summary = rollflow(*command).json
     training, run = summary["training"], Path(summary["run_dir"])
 
@@ -75,7 +76,7 @@ def test_reinforcement_learning_reaches_the_gate_and_the_registry(rollflow, proj
     assert [stage["cached"] for stage in changed["stages"] if stage["name"] == "train"] == [False]
 
 
-def test_sft_gets_the_local_trainers_batches(rollflow, project, tiny_model, monkeypatch):
+def test_sft_gets_the_local_trainers_batches(cli, project, tiny_model, monkeypatch):
     local, forward_backward = [], LocalTrainer.forward_backward
 
     def noting(self, samples):
@@ -84,8 +85,8 @@ def test_sft_gets_the_local_trainers_batches(rollflow, project, tiny_model, monk
 
     monkeypatch.setattr(LocalTrainer, "forward_backward", noting)
     command = ["train", "sft.toml", "--json", "training.epochs=2", "training.val_file=rows.jsonl", "model.lora_rank=0"]
-    expected = rollflow(*command, "backend=local").json["training"]
-    training = rollflow(*command, "verl_config.gpus=2").json["training"]
+    expected = cli(*command, "backend=local").json["training"]
+    training = cli(*command, "verl_config.gpus=2").json["training"]
 
     batches = [batch["rows"] for batch in project.seen("batch")]
     assert [[row for row in batch if any(row[1])] for batch in batches] == local
@@ -96,7 +97,7 @@ def test_sft_gets_the_local_trainers_batches(rollflow, project, tiny_model, monk
     assert AutoModelForCausalLM.from_pretrained(training["checkpoint"]).model.norm.weight[0] == 1 + 6 / 64
 
 
-def test_a_failure_is_explained_and_the_run_resumes(rollflow, project, home, monkeypatch):
+def test_a_failure_is_explained_and_the_run_resumes(cli, project, home, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "sk-0123456789abcdef")
     command = [
         "train",
@@ -107,7 +108,7 @@ def test_a_failure_is_explained_and_the_run_resumes(rollflow, project, home, mon
         "sft.max_steps=1",
     ]
     monkeypatch.setenv("RAISES_ON", "abc")
-    failed = rollflow(*command, status=1)
+    failed = cli(*command, status=1)
     assert "12 rollouts of step 1 ended in an error" in failed.err and "the grader is down" in failed.err
     config = project.seen("config")[-1]
     assert step_of(config["actor_rollout_ref.model.lora_adapter_path"]) == 1
@@ -115,37 +116,37 @@ def test_a_failure_is_explained_and_the_run_resumes(rollflow, project, home, mon
 
     monkeypatch.delenv("RAISES_ON")
     project.script(fail_at=3, error="torch.OutOfMemoryError: CUDA out of memory.")
-    failed = rollflow(*command, status=1)
+    failed = cli(*command, status=1)
     log = Path(failed.json["run_dir"]) / "training/verl.log"
     assert "CUDA out of memory. Lower training.max_pass_tokens" in failed.err and str(log) in failed.err
     assert "key ***, token ***" in log.read_text() and b"sk-0123456789abcdef" not in stored_text(home)
 
     # Step 3 was saved but never logged, so it is taken again.
     project.script()
-    training = rollflow(*command).json["training"]
+    training = cli(*command).json["training"]
     assert {group["step"] for group in project.seen("group")} == {3, 4}
     assert (training["resumed_from_step"], step_of(training["checkpoint"])) == (2, 4)
     assert [point["step"] for point in read_lines(training["curve"])] == [1, 2, 3, 4]
 
 
-def test_a_run_with_nothing_to_learn_is_stopped(rollflow, project):
+def test_a_run_with_nothing_to_learn_is_stopped(cli, project):
     project.script(hang_at=11)
-    failed = rollflow("train", "rl.toml", "run.evaluator=plugins:nothing", "training.max_steps=50", status=1)
+    failed = cli("train", "rl.toml", "run.evaluator=plugins:nothing", "training.max_steps=50", status=1)
     assert "For 10 steps every group was uniform" in failed.err
     assert Counter(len(group["outputs"]) for group in project.seen("group")) == {0: 30, 4: 10}
 
 
-def test_a_loss_that_is_not_finite_fails_the_run(rollflow, project):
+def test_a_loss_that_is_not_finite_fails_the_run(cli, project):
     project.script(loss=None)
-    assert "The loss is not finite at step 1" in rollflow("train", "sft.toml", status=1).err
+    assert "The loss is not finite at step 1" in cli("train", "sft.toml", status=1).err
 
 
-def test_a_time_out_ends_every_process(rollflow, project, monkeypatch):
+def test_a_time_out_ends_every_process(cli, project, monkeypatch):
     project.script(hang_at=2)
     # The deadline passes once verl hangs, however slow the machine.
     clock = type("Clock", (), {"monotonic": lambda: time.monotonic() + 1e4 * bool(project.seen("hanging"))})
     monkeypatch.setattr("blocks.job.time", clock)
-    failed = rollflow("train", "sft.toml", "stages.train.timeout=1000", status=1)
+    failed = cli("train", "sft.toml", "stages.train.timeout=1000", status=1)
     assert "Raise stages.train.timeout" in failed.err
     assert not any(map(is_alive, project.seen("hanging")[0]["pids"]))
 

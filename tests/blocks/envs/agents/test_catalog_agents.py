@@ -1,5 +1,6 @@
 import asyncio
 import json
+import time
 from typing import Literal
 
 import pytest
@@ -151,15 +152,19 @@ def test_a_sandbox_outage_is_an_error_even_if_the_agent_swallows_it(monkeypatch)
     assert "no room" in play(None, own=careless).error
 
 
-def test_the_wait_for_a_sandbox_is_not_on_the_rollouts_clock():
+def test_the_wait_for_a_sandbox_is_not_on_the_rollouts_clock(monkeypatch):
+    from blocks import sandboxes
     from blocks.sandboxes import Needs, Sandboxes
     from rollflow.config.schema import SandboxConfig
 
     async def main():
         async with Sandboxes(SandboxConfig()).open(Needs()):
-            waiting = runner("terminal", ["Done."], sandbox={"concurrency": 1}, timeout=3)
+            refused, take_slot, clock = asyncio.Event(), sandboxes._take_slot, time.monotonic
+            monkeypatch.setattr(sandboxes, "_take_slot", lambda settings: take_slot(settings) or refused.set())
+            waiting = runner("terminal", ["Done."], sandbox={"concurrency": 1}, timeout=300)
             episode = asyncio.ensure_future(waiting.run(Task("Do it."), 0))
-            await asyncio.sleep(3.1)
+            await refused.wait()
+            monkeypatch.setattr(time, "monotonic", lambda: clock() + 301)
         return await episode
 
     assert asyncio.run(main()).ending == "done"

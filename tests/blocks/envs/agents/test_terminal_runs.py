@@ -20,8 +20,8 @@ SAID = [block(COMMANDS[0]), block(COMMANDS[1]), SUMMARY, block(COMMANDS[2]), "Do
 
 
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1.0), ("nop", 0.0)])
-def test_the_oracle_solves_every_example_and_doing_nothing_solves_none(rollflow, agent, reward):
-    figures = rollflow("eval", RUN_FILE, f"run.agent.name={agent}", "--json").json["envs"]["terminal-tasks"]
+def test_the_oracle_solves_every_example_and_doing_nothing_solves_none(cli, agent, reward):
+    figures = cli("eval", RUN_FILE, f"run.agent.name={agent}", "--json").json["envs"]["terminal-tasks"]
     assert (figures["tasks"], figures["errors"], figures["mean_reward"]) == (4, 0, reward)
 
 
@@ -43,19 +43,19 @@ def teacher(request):
     return {"content": SAID[at], "reasoning_content": f"Thought {at}."}
 
 
-def test_a_summarised_episode_goes_through_eval_curation_and_training(rollflow, serve, tiny_model, tmp_path):
-    given = rollflow, serve, tiny_model, tmp_path
+def test_a_summarised_episode_goes_through_eval_curation_and_training(cli, serve, tiny_model, tmp_path):
+    given = cli, serve, tiny_model, tmp_path
     stripped = tokens_trained(*given, keep_reasoning="false", trained=[[0], [1], [2], [3], [4]])
     retained = tokens_trained(*given, keep_reasoning="true", trained=[[0, 1, 2], [3, 4]])
     assert stripped == retained > 0  # However the rows are cut, each turn is trained once.
 
 
-def tokens_trained(rollflow, serve, tiny_model, tmp_path, keep_reasoning, trained):
+def tokens_trained(cli, serve, tiny_model, tmp_path, keep_reasoning, trained):
     """`trained` lists the turns that each row must train."""
     args = [f"run.agent.args.keep_reasoning={keep_reasoning}", "run.agent.args.summarize_at_tokens=60"]
-    run = rollflow("eval", RUN_FILE, "-n1", "-m", "teacher", "-b", serve(teacher).url, *args, "--json").json
+    run = cli("eval", RUN_FILE, "-n1", "-m", "teacher", "-b", serve(teacher).url, *args, "--json").json
     assert run["envs"]["terminal-tasks"]["correct"] == 1  # So the shell's directory outlasted the summary.
-    rollflow("dataset", "from-eval", run["run_id"], "--name", "shell", "--output", "rows.jsonl")
+    cli("dataset", "from-eval", run["run_id"], "--name", "shell", "--output", "rows.jsonl")
 
     rows = [json.loads(line)["messages"] for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     turns = [[(thinking_of(m), text_of(m)) for m in row if m["trainable"]] for row in rows]
@@ -66,14 +66,15 @@ def tokens_trained(rollflow, serve, tiny_model, tmp_path, keep_reasoning, traine
 
     settings = f'[model]\nname = "{tiny_model}"\n[training]\ntrain_file = "rows.jsonl"\noverlong = "error"\n'
     (tmp_path / "sft.toml").write_text(settings)
-    return rollflow("train", "sft.toml", "--json").json["training"]["trained_tokens"]
+    return cli("train", "sft.toml", "--json").json["training"]["trained_tokens"]
 
 
 def test_a_dry_run_imports_no_sdk():
     code = (
-        "import sys; from flows.cli.main import run_command; run_command(sys.argv[1:]);"
+        "import sys; from flows.cli.main import run_command;"
+        "[run_command([*sys.argv[1:], f'run.sandbox.backend={name}']) for name in ('local', 'docker', 'modal')];"
         "print({'prefect', 'modal', 'docker'} & set(sys.modules))"
     )
-    for backend in ("local", "docker", "modal"):
-        argv = ["eval", RUN_FILE, "run.agent.name=nop", f"run.sandbox.backend={backend}", "--dry-run"]
-        assert subprocess.check_output([sys.executable, "-c", code, *argv], text=True).endswith("set()\n")
+    argv = ["eval", RUN_FILE, "--dry-run", "run.agent.name=nop"]
+    printed = subprocess.check_output([sys.executable, "-c", code, *argv], text=True)
+    assert printed.endswith("set()\n")

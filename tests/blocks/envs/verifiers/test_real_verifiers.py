@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -17,8 +16,9 @@ from blocks.envs.verifiers.source import open_folder
 from blocks.storage.run_folder import read_episodes, read_outcomes, read_tasks
 from rollflow.errors import BadInput, Missing
 from tests.support.direct import run_directly
-from tests.support.endpoint import Raw
+from tests.support.endpoint import Raw, question
 from tests.support.files import write
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.outside
 
@@ -73,9 +73,9 @@ def streaming(request):
     return Raw(200, f"data: {chunk}\n\ndata: [DONE]\n\n", {"Content-Type": "text/event-stream"})
 
 
-def evaluate(rollflow, name, endpoint, args, *more, status=0):
+def evaluate(cli, name, endpoint, args, *more, status=0):
     words = ["eval", name, "-m", "m", "-b", endpoint.url, "-a", json.dumps(args), "--json", *more]
-    finished = rollflow(*words, status=status)
+    finished = cli(*words, status=status)
     return finished, Path(finished.json["run_dir"]) / "envs" / name
 
 
@@ -99,9 +99,9 @@ def lines(folder, name):
         ("stock", [1, 0, 1, 1], [2, 2, 2, 2]),
     ],
 )
-def test_rewards_equal_those_of_0_3_1(rollflow, serve, installed, tmp_path, drill, rewards, steps):
+def test_rewards_equal_those_of_0_3_1(cli, serve, installed, tmp_path, drill, rewards, steps):
     endpoint, env = serve(streaming), installed["classic_drills"]
-    _, run = evaluate(rollflow, env.name, endpoint, {"drill": drill})
+    _, run = evaluate(cli, env.name, endpoint, {"drill": drill})
     ours = list(read_outcomes(run / "scores.jsonl"))
     # The counts, 4 by 2, come from the package's [tool.verifiers.eval].
     assert [outcome.reward for outcome in ours] == pytest.approx([reward for reward in rewards for _ in range(2)])
@@ -117,9 +117,9 @@ def test_rewards_equal_those_of_0_3_1(rollflow, serve, installed, tmp_path, dril
 
 
 @pytest.mark.parametrize(("with_tools", "rewards"), [(False, [1, 0.75 * 4 / 7, 0]), (True, [1, 0])])
-def test_rewards_equal_those_of_0_4_0(rollflow, serve, installed, tmp_path, with_tools, rewards):
+def test_rewards_equal_those_of_0_4_0(cli, serve, installed, tmp_path, with_tools, rewards):
     endpoint, env = serve(streaming), installed["v1_drills"]
-    finished, run = evaluate(rollflow, env.name, endpoint, {"task": {"with_tools": with_tools}}, "-r1")
+    finished, run = evaluate(cli, env.name, endpoint, {"task": {"with_tools": with_tools}}, "-r1")
     ours = list(read_outcomes(run / "scores.jsonl"))
     assert [outcome.reward for outcome in ours] == pytest.approx(rewards)
     assert {len(episode.steps) for episode in read_episodes(run / "episodes.jsonl")} == {1 + with_tools}
@@ -136,28 +136,25 @@ def test_rewards_equal_those_of_0_4_0(rollflow, serve, installed, tmp_path, with
 
 
 @pytest.mark.parametrize(
-    ("name", "args", "reply", "said"),
-    [
-        ("classic-drills", {}, "raise", "the rubric broke"),
-        ("classic-drills", {}, "crash", "ended with status 7"),
-        ("classic-drills", {"drill": "guess"}, "-1", "the game broke"),
-        ("v1-drills", {}, "raise", "the rubric broke"),
-    ],
+    ("args", "reply", "said"), [({}, "crash", "ended with status 7"), ({"drill": "guess"}, "-1", "the game broke")]
 )
-def test_an_error_in_verifiers_is_no_reward(rollflow, serve, name, args, reply, said):
+def test_an_error_in_verifiers_is_no_reward(cli, serve, args, reply, said):
     endpoint = serve(lambda request: reply if len(endpoint.requests) == 1 else player(request))
-    _, run = evaluate(rollflow, name, endpoint, args, "-n2", "-r1", "-c1")
+    _, run = evaluate(cli, "classic-drills", endpoint, args, "-n2", "-r1", "-c1")
     failed, scored = read_outcomes(run / "scores.jsonl")
     assert failed.reward is None and said in failed.error
     assert scored.reward > 0
 
 
 @pytest.mark.parametrize("name", ["classic-drills", "v1-drills"])
-def test_overflow_is_the_models_doing(rollflow, serve, name):
-    endpoint = serve(lambda _: Raw(400, '{"error": {"code": "context_length_exceeded"}}'))
-    _, run = evaluate(rollflow, name, endpoint, {}, "-n1", "-r1")
-    (outcome,) = read_outcomes(run / "scores.jsonl")
-    assert (outcome.error, outcome.truncated, outcome.is_correct) == (None, True, False)
+def test_a_rubric_that_raises_is_no_reward_and_overflow_is_the_models_doing(cli, serve, name):
+    replies = {"stream": "raise", "pebble": Raw(400, '{"error": {"code": "context_length_exceeded"}}')}
+    endpoint = serve(lambda request: replies.get(question(request).split()[-1]) or player(request))
+    _, run = evaluate(cli, name, endpoint, {}, "-n3", "-r1", "-c1")
+    failed, scored, overflowed = read_outcomes(run / "scores.jsonl")
+    assert failed.reward is None and "the rubric broke" in failed.error
+    assert scored.reward > 0
+    assert (overflowed.error, overflowed.truncated, overflowed.is_correct) == (None, True, False)
 
 
 def test_one_v1_file_drives_both_runners(serve, installed, tmp_path, monkeypatch):
@@ -240,20 +237,14 @@ def test_nothing_outlives_a_killed_run(serve, prefect_api, tmp_path):
                 continue
         return found
 
-    def wait_until(condition):
-        deadline = time.monotonic() + 120
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-
-    endpoint = serve(lambda _: wait_until(lambda: run.poll() is not None) or "late")
+    endpoint = serve(lambda _: endpoint.closed.wait() and "late")
     words = ["eval", "v1-drills", "-m", "m", "-b", endpoint.url, "-n1", "-r1", "-a", '{"task": {"with_tools": true}}']
     variables = os.environ | {"ROLLFLOW_TEST_MARK": str(tmp_path)}
     run = subprocess.Popen([Path(sys.executable).with_name("rollflow"), *words], env=variables, cwd=tmp_path)
     try:
-        wait_until(lambda: endpoint.requests or run.poll() is not None)
+        eventually(lambda: endpoint.requests or run.poll() is not None, "the model is asked")
         assert len(marked()) >= 4
     finally:
         run.send_signal(signal.SIGKILL)
         run.wait()
-    wait_until(lambda: not marked())
+    eventually(lambda: not marked(), "every process ends", 120)
