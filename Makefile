@@ -7,7 +7,7 @@ PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist l
 # Each worker would otherwise import every test file, only to leave most of them out.
 MARKED = -m $(1) $(sort $(shell grep -rlF --include='test_*.py' mark.$(1) tests))
 
-.PHONY: demo test test-outside test-cluster lint docs bench
+.PHONY: demo test test-outside test-cluster test-families lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/rollflow train run_configs/quickstart.toml
@@ -21,6 +21,9 @@ test-outside: .venv/.installed-dev
 test-cluster: .venv/.installed-dev
 	$(PYTEST_ON_TWO_CORES) $(call MARKED,cluster)
 
+test-families: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/gpu.py --size tiny
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -31,7 +34,7 @@ docs: .venv/.installed
 	$(BIN)/python -m flows.cli.schema > docs/run-file-reference.md
 
 bench: .venv/.installed-dev
-	status=0; for benchmark in benchmarks/*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
+	status=0; for benchmark in $$(grep -l __main__ benchmarks/*.py); do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
