@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -17,6 +18,9 @@ from rollflow.markdown import figure
 if TYPE_CHECKING:
     from blocks.job import Bar
 
+captured: ContextVar[list[Any] | None] = ContextVar("captured", default=None)
+"""Where set, it takes each line as (text, style) and each table as a list of rows, and nothing is printed."""
+
 
 def console(stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
@@ -24,6 +28,8 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: str = "", style: str = "") -> None:
+    if (parts := captured.get()) is not None:
+        return parts.append((printable(text), style))
     console().print(Text(printable(text), style), soft_wrap=True)
 
 
@@ -35,6 +41,8 @@ def show_notices(notices: Iterable[str]) -> None:
 def show_table(header: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: str = "") -> None:
     if if_empty and not rows:
         return say(if_empty)
+    if (parts := captured.get()) is not None:
+        return parts.append([[printable(figure(cell)) for cell in row] for row in (header, *rows)])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in header:
         table.add_column(name, overflow="fold")

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from uuid import UUID
 
@@ -22,13 +23,16 @@ from flows.engine.refresh import refreshing
 from flows.engine.run_record import RunRecord
 from rollflow.errors import Interrupted, RollflowError
 
+stop_signal: ContextVar[threading.Event | None] = ContextVar("stop_signal", default=None)
+"""For a run outside the main thread, which Ctrl-C does not reach."""
+
 
 def run(
     kind: str, plan: Plan, graph: Graph, refresh: Collection[str], display: Display, executors: OpenExecutors
 ) -> RunRecord:
     """The record holds any failure, and is not yet finished."""
     store, record, policies = Store(), RunRecord(plan, kind, display), policy_pool(plan)
-    job = Job("", record.folder, store, policies, display, threading.Event())
+    job = Job("", record.folder, store, policies, display, stop_signal.get() or threading.Event())
 
     def warm_up() -> None:
         if plan.local_models() and not is_all_cached(graph, refresh):

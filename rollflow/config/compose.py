@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rollflow import secrets
 from rollflow.config.dialects import Dialect, native_key, to_native
-from rollflow.config.documents import SUFFIXES, Key, Library, parse_value
+from rollflow.config.documents import DICT, SUFFIXES, Key, Library, parse_value
 from rollflow.config.endpoints import SavedEndpoints, apply_named_endpoints
 from rollflow.config.layers import Stack
 from rollflow.config.references import env_index, expand_references
@@ -40,7 +40,7 @@ class Request:
 
     @property
     def run_file(self) -> Path | None:
-        if self.target and (self.command == "train" or self.target.lower().endswith(SUFFIXES)):
+        if self.target and (self.command == "train" or self.target.lower().endswith((*SUFFIXES, DICT))):
             return Path(self.target).expanduser()
         return None
 
@@ -56,7 +56,7 @@ class Composed:
 
     @property
     def name(self) -> str:
-        file = self.request.run_file
+        file = None if self.request.target == DICT else self.request.run_file
         return as_name(
             file.stem if file else "-".join(str(env.name) for env in self.config.env) or self.request.command
         )

@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import json
 import os
 import re
 import tomllib
@@ -12,6 +13,8 @@ from typing import Any
 from rollflow.errors import BadInput
 
 SUFFIXES = (".toml", ".yaml", ".yml")
+DICT = "<dict>"
+"""The file name of a run that is given as a dict. Its text is JSON, and is never on disk."""
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
@@ -50,6 +53,8 @@ class Library:
         return path
 
     def read(self, path: Path) -> Document:
+        if path.name == DICT:
+            return Document(path, json.loads(self.text(path)), {})
         if path.suffix.lower() not in SUFFIXES:
             raise BadInput(f"{path} is not a run file. Its name must end in .toml, .yaml or .yml.")
         parse = _parse_toml if path.suffix.lower() == ".toml" else _parse_yaml

@@ -30,7 +30,7 @@ def source_from_object(value: Any, name: str, signature: str, args: Mapping[str,
     given = environment.splits or {WHOLE: environment.tasks}
     # Held in a list: a generator can be read only once, and the tasks may come from files that no
     # source digest covers.
-    splits = {str(split): _listed(rows, name) for split, rows in given.items()}
+    splits = {str(split): listed_rows(rows, name) for split, rows in given.items()}
 
     def read(split: str, notices: Notices) -> Iterator[Task]:
         where = name if split == WHOLE else f"{name}, {split}"
@@ -57,10 +57,10 @@ def source_from_object(value: Any, name: str, signature: str, args: Mapping[str,
 def _as_environment(value: Any, name: str) -> Environment:
     if isinstance(value, Environment):
         return value
-    return Environment(splits=value) if isinstance(value, Mapping) else Environment(tasks=_listed(value, name))
+    return Environment(splits=value) if isinstance(value, Mapping) else Environment(tasks=listed_rows(value, name))
 
 
-def _listed(rows: Any, name: str) -> list[Any]:
+def listed_rows(rows: Any, name: str) -> list[Any]:
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise BadInput(
             f"{name} gives {type(rows).__name__} where tasks belong. Give a rollflow.Environment, a list of "

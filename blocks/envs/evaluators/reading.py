@@ -7,7 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from blocks.envs.plugins.live import source_of
 from blocks.envs.plugins.places import owner_of
+from blocks.envs.plugins.watch import live_files
 
 
 def source_reached(evaluate: Callable[..., Any]) -> str:
@@ -28,7 +30,7 @@ def source_reached(evaluate: Callable[..., Any]) -> str:
             waiting += [value.__func__, *(_member(value.__self__, name) for name in (*names, "__wrapped__"))]
         elif inspect.isfunction(value):
             with suppress(OSError):
-                texts.append(source := inspect.getsource(value))
+                texts.append(source := source_of(value))
                 waiting += _named_by(inspect.unwrap(value), source)
         elif value is evaluate:
             waiting.append(getattr(value, "__wrapped__", value.__call__))
@@ -46,4 +48,8 @@ def _named_by(function: Any, source: str) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):
             values.append(cell.cell_contents)
-    return [v for v in values if not inspect.isfunction(v) or owner_of(v.__code__.co_filename) == "user"]
+    return [v for v in values if not inspect.isfunction(v) or _is_users(v.__code__.co_filename)]
+
+
+def _is_users(file: str) -> bool:
+    return owner_of(file) == "user" or file in live_files

@@ -67,7 +67,7 @@ class Timed:
         return verdict or await self._here(task, episode)
 
     async def _host(self, name: str) -> Host | None:
-        while self.seconds and all(self._fitting.values()):
+        while self.seconds and not self.footprint.is_live and all(self._fitting.values()):
             if name not in self._hosts or self._hosts[name].is_retired:
                 self._hosts[name] = Host(self.rebuild)
             host = self._hosts[name]

@@ -19,7 +19,6 @@ from typing import Any
 from blocks.envs.plugins.loading import parse_source
 from blocks.envs.plugins.places import owner_of
 
-_MOST_VALUES = 300_000
 # With these, code reaches what it does not name.
 _REFLECTION = frozenset(("globals", "eval", "exec", "modules", "import_module", "__import__", "__subclasses__"))
 _READING = re.compile(r"(read|scan|load)_\w+|load|readlines?|listdir|iterdir|r?glob|run_path|import_module|Popen")
@@ -43,7 +42,7 @@ class Behaviour:
 
 def behaviour_of(value: Any, sources: Iterable[str]) -> Behaviour:
     """`sources` are the files that were run to make it."""
-    walk = _Walk()
+    walk = Walk()
     try:
         walk.add(value)
     except RecursionError:
@@ -53,8 +52,9 @@ def behaviour_of(value: Any, sources: Iterable[str]) -> Behaviour:
 
 
 @dataclass
-class _Walk:
+class Walk:
     hash: Any = field(default_factory=hashlib.sha256)
+    most_values: int = 300_000
     is_whole: bool = True
     may_read: bool = False
     data_files: set[str] = field(default_factory=set)
@@ -66,7 +66,7 @@ class _Walk:
 
     def add(self, value: Any) -> None:
         self._count += 1
-        if self._count > _MOST_VALUES:
+        if self._count > self.most_values:
             self.is_whole = False
         elif type(value) in (type(None), bool, int, float, complex, str, bytes) or isinstance(value, PurePath):
             self.say(hex(value) if type(value) is int else value)
@@ -95,9 +95,9 @@ class _Walk:
         if kind in (set, frozenset):
             return sorted(value, key=ascii)
         if isinstance(value, types.ModuleType):
-            return _namespace(vars(value)) if _is_users(value) else [value.__name__]
+            return _namespace(vars(value)) if self._is_users_module(value) else [value.__name__]
         if isinstance(value, type):
-            if not _is_users(sys.modules.get(value.__module__)):
+            if not self._is_users_class(value):
                 return [value.__module__, value.__qualname__, getattr(value, "version", None)]
             members = [(name, member) for name, member in vars(value).items() if name not in _BOOKKEEPING]
             return [value.__qualname__, value.__bases__, *members]
@@ -129,8 +129,20 @@ class _Walk:
                 return [list(part) if isinstance(part, Iterator) else part for part in reduced]
         except Exception:
             pass
-        self.is_whole = False
+        self._opaque(value)
         return ()
+
+    def _opaque(self, value: Any) -> None:
+        self.is_whole = False
+
+    def _is_users_module(self, module: types.ModuleType | None) -> bool:
+        return _is_users(module)
+
+    def _is_users_class(self, value: type) -> bool:
+        return self._is_users_module(sys.modules.get(value.__module__))
+
+    def _is_users_code(self, function: types.FunctionType) -> bool:
+        return owner_of(function.__code__.co_filename) == "user"
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
         code = function.__code__
@@ -140,12 +152,12 @@ class _Walk:
                 yield cell.cell_contents
             except ValueError:
                 yield "unset"
-        if owner_of(code.co_filename) != "user":
+        if not self._is_users_code(function):
             yield from (function.__module__, getattr(function, "__wrapped__", None))
             return
         yield from (code, function.__defaults__, function.__kwdefaults__, function.__doc__)
         yield from (function.__annotations__, function.__dict__)
-        names = {name for inner in _nested(code) for name in self._names(inner)}
+        names = {name for inner in nested_code(code) for name in self._names(inner)}
         names.update(re.findall(r"\w+", " ".join(a for a in function.__annotations__.values() if isinstance(a, str))))
         yield from _namespace({name: function.__globals__[name] for name in sorted(names & set(function.__globals__))})
 
@@ -172,11 +184,11 @@ def _signature(code: types.CodeType) -> tuple[int, ...]:
     return code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _namespace(names: Mapping[str, Any]) -> list[tuple[str, Any]]:

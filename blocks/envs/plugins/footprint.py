@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from blocks.envs.plugins import watch
-from blocks.envs.plugins.behaviour import behaviour_of
+from blocks.envs.plugins.behaviour import Behaviour, behaviour_of
 from blocks.envs.plugins.loading import Plugin
 from blocks.envs.plugins.usage import Usage
 from blocks.envs.plugins.watch import ABSENT, WRITTEN, Files
@@ -34,8 +34,14 @@ class Footprint:
         self.plugins, self.source, self._value, self._settings = plugins, source, value, settings
         self.folder = rollflow_home() / "footprints" / digest([plugin.attr for plugin in plugins])
         self._root = f"{plugins[0].folder}/"
-        self.usage = Usage([plugin.module for plugin in plugins])
-        self._behaviour = behaviour_of(value, self.usage.sources)
+        live = [plugin.live for plugin in plugins if plugin.live]
+        self.is_live = bool(live)
+        self.usage = Usage([plugin.module for plugin in plugins], {name for files in live for name in files.code})
+        self._behaviour = Behaviour(None, True, frozenset())
+        if len(live) < len(plugins):
+            self._behaviour = behaviour_of(value, self.usage.sources)
+        if live:  # An object's behaviour is in `source` already.
+            self._behaviour = Behaviour(None, True, self._behaviour.data_files.union(*(files.data for files in live)))
         self._loaded = self._portable(self.usage.loaded)
         self._loads: list[dict[str, Any]] = []
         self._calls: dict[str, Files] = defaultdict(dict)
@@ -52,7 +58,7 @@ class Footprint:
     def calling(self) -> Iterator[None]:
         """Around a call in this process. The record is written before the call's result can be."""
         try:
-            with watch.calling(self.usage.sources):
+            with watch.calling(self.usage.callers):
                 yield
         finally:
             self.keep(self.usage.news())

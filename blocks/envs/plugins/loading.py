@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from blocks.envs.plugins import places, watch
+from blocks.envs.plugins import afresh, places, watch
 from rollflow.config.source_id import PLUGIN
 from rollflow.digests import digest, file_digest
 from rollflow.errors import BadInput, Missing, RollflowError, did_you_mean
@@ -29,6 +29,13 @@ from rollflow.errors import BadInput, Missing, RollflowError, did_you_mean
 # Rollflow's own top-level packages. A user's module of the same name is loaded under an alias.
 _TAKEN_NAMES = ("flows", "tasks", "blocks")
 _loading = threading.RLock()
+
+
+@dataclass(frozen=True)
+class LiveFiles:
+    code: frozenset[str]
+    """Where its functions were compiled, such as a notebook's cells. These need not exist."""
+    data: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,12 @@ class Plugin:
     """The module, and the user's own modules that its import statements name."""
     folder: Path
     """Where it was found."""
+    live: LiveFiles | None = None
+    """For one that was passed as an object. Its `source_digest` then covers all the code and values that it uses."""
+
+
+held: dict[str, Plugin] = {}
+"""By reference: the objects that this run was given."""
 
 
 def is_plugin_reference(text: str) -> bool:
@@ -52,6 +65,11 @@ def load_plugin(reference: str, folders: Sequence[Path]) -> Plugin:
     """Looks for the module in each of `folders`, then among installed packages."""
     name, attr = reference.rsplit(":", 1)
     with _loading, blaming(reference), watch.loading():
+        if reference in held:
+            return held[reference]
+        if name == "__main__" and afresh.callers_modules:
+            raise BadInput(f"{reference} names no file. Pass {attr} itself, in place of this text.")
+        afresh.set_aside(*_search_path(name, folders))
         module, root = _import(*_search_path(name, folders))
     value: Any = module
     for part in attr.split("."):
@@ -207,7 +225,7 @@ def _import_from(folder: Path, name: str) -> ModuleType:
     shadowed = any(_module_file(folder, taken) for taken in _TAKEN_NAMES)
     if not shadowed and usual is not None and usual.origin == own.origin:
         return importlib.import_module(name)
-    alias = f"_rollflow_plugin_{digest(folder)[:8]}_{top}"
+    alias = f"{afresh.ALIAS}{digest(folder)[:8]}_{top}"
     if alias not in sys.modules:
         if own.origin is None:
             spec = importlib.machinery.ModuleSpec(alias, None, is_package=True)

@@ -6,12 +6,13 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from blocks.envs.plugins import watch
+from blocks.envs.plugins import afresh, watch
 from blocks.envs.plugins.loading import imported_names, parse_source
 from blocks.envs.plugins.places import owner_of
 from blocks.envs.plugins.watch import Files
@@ -41,7 +42,10 @@ def files_of(sources: Iterable[str], table: dict[str, Files]) -> Files:
 
 def as_imported(source: str) -> str:
     """The digest of what runs, which the file may no longer hold."""
-    return (watch.loaded.get(source) or watch.called.get(source, {})).get(source) or watch.state_of(source)
+    if state := (watch.loaded.get(source) or watch.called.get(source, {})).get(source):
+        return state
+    # A notebook imported it at some earlier time, so only its behaviour can tell what it is.
+    return uuid.uuid4().hex if afresh.callers_modules and "-packages/" not in source else watch.state_of(source)
 
 
 def _was_imported(name: str) -> bool:
@@ -81,13 +85,18 @@ def _names_in(file: str, _content: str) -> list[str]:
 class Usage:
     """Made once the plug-ins are loaded and configured."""
 
-    def __init__(self, modules: Sequence[ModuleType]) -> None:
-        self._modules = modules
+    def __init__(self, modules: Sequence[ModuleType], live: Collection[str] = ()) -> None:
+        """`live` are the files that objects were compiled in. What their code opens counts, and their text does not."""
+        self._modules, self._live = modules, live
         self.sources = sources_of(modules)
-        watch.forget_calls(self.sources)
-        self.loaded = files_of(self.sources, watch.loaded) | {source: as_imported(source) for source in self.sources}
+        watch.forget_calls(self.callers)
+        self.loaded = files_of(self.callers, watch.loaded) | {source: as_imported(source) for source in self.sources}
         self._told: Files = {}
         self._version = watch.changes, len(sys.modules)
+
+    @property
+    def callers(self) -> set[str]:
+        return self.sources.union(self._live)
 
     def news(self) -> Files:
         """What calls have used since this was last asked."""
@@ -95,5 +104,5 @@ class Usage:
             return {}
         self._version, self.sources = version, sources_of(self._modules)
         late = {source: as_imported(source) for source in self.sources if source not in self.loaded}
-        files = files_of(self.sources, watch.called) | late
+        files = files_of(self.callers, watch.called) | late
         return {name: state for name, state in files.items() if watch.merge(self._told, name, state)}

@@ -35,10 +35,13 @@ called: dict[str, Files] = defaultdict(dict)
 """The same, during calls."""
 changes = 0
 """Grows with `called`."""
+live_files: set[str] = set()
+"""Where the objects that this run was given were compiled. Such names as <stdin> then count as the user's."""
 
 _caller: ContextVar[Collection[str]] = ContextVar("caller", default=())
 _is_loading = ContextVar("is_loading", default=False)
 _calls_began: dict[object, int] = {}
+_is_watching = False
 _last_spawn = 0
 _digests: dict[str, tuple[Any, str]] = {}
 _own_work = threading.local()
@@ -51,7 +54,9 @@ class _Uncompiled(FileNotFoundError):
 @contextmanager
 def loading() -> Iterator[None]:
     """Around the import of a plug-in. Runs without plug-ins never pay for the hook."""
-    _start_watching()
+    global _is_watching
+    _is_watching = True
+    _add_hook()
     token = _is_loading.set(True)
     try:
         yield
@@ -69,6 +74,14 @@ def calling(sources: Collection[str]) -> Iterator[None]:
     finally:
         del _calls_began[call]
         _caller.reset(token)
+
+
+def stop() -> None:
+    """Python cannot remove the hook. It rests until the next plug-in loads, and what it knew is then out of date."""
+    global _is_watching
+    _is_watching = False
+    for table in (loaded, called, live_files):
+        table.clear()
 
 
 def forget_calls(sources: Collection[str]) -> None:
@@ -103,13 +116,13 @@ def merge(files: Files, name: str, state: str) -> bool:
 
 
 @functools.cache
-def _start_watching() -> None:
+def _add_hook() -> None:
     sys.addaudithook(_audit)
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     global _last_spawn
-    if event not in _EVENTS or getattr(_own_work, "is_on", False):
+    if event not in _EVENTS or not _is_watching or getattr(_own_work, "is_on", False):
         return
     _own_work.is_on = True
     try:
@@ -186,7 +199,7 @@ def _callers(frame: FrameType | None) -> tuple[set[str], bool]:
     """The user's source files on the stack, up to where Rollflow called them, and whether a library did the opening."""
     users, through_library = set(), False
     while frame and (owner := owner_of(frame.f_code.co_filename)) != "rollflow":
-        if owner == "user":
+        if owner == "user" or frame.f_code.co_filename in live_files:
             users.add(os.path.abspath(frame.f_code.co_filename))  # noqa: PTH100
         through_library = through_library or (owner == "library" and not users)
         frame = frame.f_back
