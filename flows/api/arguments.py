@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -47,8 +47,8 @@ class Arguments(ExitStack):
                 run = {"env": list(run) if _is_list_of(run, str | os.PathLike) else [{"id": run}]}
             target, library = DICT, Library({Path(DICT).absolute(): json.dumps(self._plain(run, ""))})
         flags = {key: (name, self._plain(value, key)) for key, (name, value) in flags.items()}
-        texts = (f"{key}={_as_text(self._plain(value, str(key)))}" for key, value in (overrides or {}).items())
-        return Request(command, target, tuple(texts), flags, library)
+        plain = ((str(key), self._plain(value, str(key))) for key, value in (overrides or {}).items())
+        return Request(command, target, tuple(text for pair in plain for text in _overrides(*pair)), flags, library)
 
     def _plain(self, value: Any, key: str, depth: int = 0) -> Any:
         """As a run file could hold it. `key` is dotted, without positions in lists."""
@@ -135,6 +135,14 @@ def _has_splits(value: Mapping[Any, Any]) -> bool:
 
 def _names_files(value: Any) -> bool:
     return _is_list_of(value, str | os.PathLike)
+
+
+def _overrides(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value and all(re.fullmatch(r"[\w-]+", name) for name in value):
+        for name, item in value.items():
+            yield from _overrides(f"{key}.{name}", item)
+    else:
+        yield f"{key}={_as_text(value)}"
 
 
 def _as_text(value: Any) -> str:

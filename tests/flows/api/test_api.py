@@ -91,7 +91,7 @@ def test_two_runs_are_paired_and_shown_as_text(evaluate, endpoint, cli):
         (lambda e: e({"env": ["sums"], "evall": {}}), rollflow.BadInput, "unknown key evall. Did you mean 'eval'"),
         (lambda e: e("absent.jsonl"), rollflow.Missing, "absent.jsonl does not exist"),
         (lambda e: e([]), rollflow.BadInput, "has no rows"),
-        (lambda e: e(7), rollflow.BadInput, "Give a list of dicts"),
+        (lambda e: e(object()), rollflow.BadInput, "Give a list of dicts"),
         (lambda e: e(TASKS, ["seed=1"]), rollflow.BadInput, "overrides must be a dict"),
         (lambda e: e(TASKS, refresh="scores"), rollflow.BadInput, "Did you mean 'score'"),
         (lambda e: e(TASKS, env_args={"f": len}), rollflow.BadInput, "args.f cannot be"),
