@@ -1,6 +1,7 @@
 """The Python API, and what plug-ins may import. Everything else in these packages is internal."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,11 @@ def __getattr__(name: str) -> Any:
     for package in packages:
         if Path(package.__file__ or "").resolve() != (root / package.__name__ / "__init__.py").resolve():
             raise BadInput(f"{package!r} has the name of one of Rollflow's packages. Rename it, and restart Python.")
-    return getattr(importlib.import_module("flows.api"), name)
+    variables = set(os.environ)
+    api = importlib.import_module("flows.api")
+    for added in set(os.environ) - variables:  # Polars sets its own as it loads.
+        del os.environ[added]
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

@@ -88,7 +88,8 @@ def _variables_kept() -> Iterator[None]:
 def _logging_kept() -> Iterator[None]:
     """Prefect configures logging as it is imported, which also closes every handler that logging has listed."""
     listed: Any = vars(logging)["_handlerList"]
-    callers, raises, prefect = list(listed), logging.raiseExceptions, logging.getLogger("prefect")
+    callers, raises = list(listed), logging.raiseExceptions
+    prefect, httpx = map(logging.getLogger, ("prefect", "httpx"))
     known = (
         logging.root,
         *(each for each in list(logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)),
@@ -100,6 +101,8 @@ def _logging_kept() -> Iterator[None]:
     ]
     filters = {handler: list(handler.filters) for _, _, handlers, _ in loggers for handler in handlers}
     listed.clear()
+    # At INFO, the caller's log would get a line for each of Prefect's states and requests.
+    httpx.setLevel(httpx.level or logging.WARNING)
     prefect.propagate = False
     prefect.addHandler(logging.NullHandler())
     try:

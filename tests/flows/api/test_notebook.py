@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 from tests.support.files import ROOT, write
 
 SET_UP = """
-import logging, os, signal
+import logging, os, signal, polars
 logging.basicConfig(filename="own.log", filemode="w", level=logging.WARNING)
 def state():
     root = logging.root
