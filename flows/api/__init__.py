@@ -4,10 +4,12 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
-from flows.api.arguments import Arguments
+from flows.api.arguments import Arguments, without_folder
 from flows.api.calling import call_in_background
 from flows.api.run import Run, load_run
+from flows.api.shown import shown_briefly
 from flows.cli.arguments import StageName
+from flows.cli.result import Result
 from rollflow.errors import BadInput, Interrupted, Missing, StageFailed, did_you_mean
 
 __all__ = ["Run", "evaluate", "load_run", "train"]
@@ -85,7 +87,7 @@ def _run(kind: Literal["train", "eval"], run: Any, overrides: Any, flags: dict[s
             hint = did_you_mean(str(stage), known)
             raise BadInput(f"refresh: {stage!r} is no stage.{hint} The stages are: {', '.join(known)}.")
 
-    def command() -> Any:
+    def command() -> Result:
         from flows.cli.run import run_request
 
         with Arguments() as arguments:
@@ -93,8 +95,8 @@ def _run(kind: Literal["train", "eval"], run: Any, overrides: Any, flags: dict[s
 
     result = call_in_background(command)
     if result.exit_status:
-        error = _ERRORS.get(result.exit_status, StageFailed)("\n".join(result.errors))
+        error = _ERRORS.get(result.exit_status, StageFailed)(without_folder("\n".join(result.errors)))
         if run_id := result.data.get("run_id"):
             error.add_note(f"rollflow.load_run({run_id!r}) has what was finished.")
-        raise error
+        raise shown_briefly(error)
     return Run(result.data["run_dir"])

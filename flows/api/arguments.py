@@ -30,7 +30,7 @@ class Arguments(ExitStack):
     def __enter__(self) -> Self:
         self.enter_context(afresh.importing_afresh())
         self.enter_context(live.holding())
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rollflow-")))
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rollflow-data-")))
         self._files: dict[int, tuple[Any, str]] = {}
         return self
 
@@ -103,6 +103,11 @@ class Arguments(ExitStack):
             (path / "dataset.toml").write_text("\n".join(["[splits]", *listed]), encoding="utf-8")
         self._files[id(data)] = data, str(path)
         return str(path)
+
+
+def without_folder(message: str) -> str:
+    """The files are gone by the time that it is read."""
+    return re.sub(rf"{re.escape(tempfile.gettempdir())}/rollflow-data-\w+/", "", message)
 
 
 def _write(path: Path, data: Any, key: str) -> None:

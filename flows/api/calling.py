@@ -7,10 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from blocks.prefect import set_prefect_defaults
+from flows.api.shown import shown_briefly
 from flows.cli.result import Result
 from rollflow.errors import BadInput, RollflowError, StageFailed
 from rollflow.secrets import redact, remember_environment
@@ -41,9 +42,10 @@ def call_in_background(command: Callable[[], Result]) -> Result:
     except BaseException as error:
         stop.set()
         print("Stopping. Interrupt again to stop waiting for it.", file=sys.stderr, flush=True)
-        _wait_for(outcome)
+        with suppress(KeyboardInterrupt):
+            _wait_for(outcome)
         error.add_note("Finished work is kept: the same call continues from here.")
-        raise error.with_traceback(None) from None
+        raise shown_briefly(error.with_traceback(None)) from None
     return outcome.result()
 
 

@@ -1,10 +1,12 @@
 """What a command would print, as text and as HTML."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from html import escape
 from typing import Any
 
 from flows.cli.terminal import captured
+from flows.engine.lines import printable
 
 _LEFT = 'style="text-align: left; white-space: pre-wrap"'
 
@@ -28,6 +30,13 @@ class Shown(ABC):
         finally:
             captured.reset(token)
         return parts
+
+
+def shown_briefly(error: BaseException) -> BaseException:
+    """IPython then prints its message, and none of Rollflow's frames."""
+    lines = [f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]
+    vars(error)["_render_traceback_"] = partial(list, [printable(line) for line in lines])
+    return error
 
 
 def _as_text(rows: list[list[str]]) -> str:

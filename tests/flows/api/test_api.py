@@ -90,6 +90,7 @@ def test_two_runs_are_paired_and_shown_as_text(evaluate, endpoint, cli):
     [
         (lambda e: e({"env": ["sums"], "evall": {}}), rollflow.BadInput, "unknown key evall. Did you mean 'eval'"),
         (lambda e: e("absent.jsonl"), rollflow.Missing, "absent.jsonl does not exist"),
+        (lambda e: e([{"a": 1, "b": 2}]), rollflow.BadInput, " data.jsonl, line 1: no column looks like the prompt"),
         (lambda e: e([]), rollflow.BadInput, "has no rows"),
         (lambda e: e(object()), rollflow.BadInput, "Give a list of dicts"),
         (lambda e: e(TASKS, ["seed=1"]), rollflow.BadInput, "overrides must be a dict"),

@@ -27,6 +27,7 @@ DEFINITIONS = {
     "factory": "import collections as c\nC = c.namedtuple('C', 'x', defaults=[N])\nf = lambda task, episode: C().x",
     "enum": "import enum\nclass E(enum.Enum):\n A = N\nf = lambda task, episode: E.A.value",
     "pydantic": "import pydantic\nclass C(pydantic.BaseModel):\n x: int = N\nf = lambda task, episode: C().x",
+    "types": "from typing import *\ndef f(a: Literal[N], b: list[str] | float, c: Optional[Annotated[int, 'c']]): pass",
     "pattern": "import re\nX = re.compile('aN')\nf = lambda task, episode: bool(X.match('a1'))",
     "array": "import numpy\nX = numpy.zeros(5000)\nX[2500] = N\nf = lambda task, episode: X.sum()",
     "pandas": "import pandas\nX = pandas.DataFrame({'a': [N], 'b': ['c']})\nf = lambda task, episode: X.a.sum()",
