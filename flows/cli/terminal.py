@@ -18,13 +18,14 @@ from rollflow.markdown import figure
 if TYPE_CHECKING:
     from blocks.job import Bar
 
-captured: ContextVar[list[Any] | None] = ContextVar("captured", default=None)
-"""Where set, it takes each line as (text, style) and each table as a list of rows, and nothing is printed."""
-
 
 def console(stderr: bool = False) -> Console:
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if is_terminal else 400)
+
+
+captured: ContextVar[list[Any] | None] = ContextVar("captured", default=None)
+"""Where set, it takes each line as (text, style) and each table as a list of rows, and nothing is printed."""
 
 
 def say(text: str = "", style: str = "") -> None:

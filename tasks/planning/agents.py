@@ -10,6 +10,7 @@ from blocks.envs.agents import LoadedAgent, load_agent
 from blocks.envs.catalog import Source
 from blocks.envs.evaluators.loading import LoadedEvaluator, load_evaluators, own_method, reload_evaluator
 from blocks.envs.evaluators.timed import DEFAULT_SECONDS, Timed
+from blocks.envs.plugins import live
 from blocks.envs.plugins.footprint import Footprint
 from blocks.envs.plugins.loading import Plugin
 from blocks.plan import Plan
@@ -49,6 +50,7 @@ def load_agent_and_evaluators(
 ) -> tuple[LoadedAgent | None, list[LoadedEvaluator] | None]:
     """`reopen` gives `provided` in another process."""
     agent = evaluators = None
+    plan.notices += live.notices
     with plan.gathering(place):
         agent = load_agent(*view.agent(), provided.agent, provided.identity, view.sandbox(), provided.plugins)
     with plan.gathering(place):

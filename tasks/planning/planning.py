@@ -8,7 +8,6 @@ from pathlib import Path
 from blocks.backends.registry import host_of
 from blocks.data import registry as named_datasets
 from blocks.envs.catalog import Source, open_source
-from blocks.envs.plugins import live
 from blocks.plan import EnvPlan, Plan, Splits
 from rollflow.config.compose import Composed, source_id
 from rollflow.config.dialects import VERIFIERS_OWNER
@@ -29,7 +28,7 @@ _LOGGER_EXTRAS = ("tensorboard", "wandb")
 def make_plan(composed: Composed) -> Plan:
     """Bad input raises at once. What is merely missing is gathered, so that one message lists it all."""
     composed.export_variables()
-    plan = Plan(composed, located_model(composed), notices=[*composed.notices, *live.notices])
+    plan = Plan(composed, located_model(composed), notices=list(composed.notices))
     config = plan.config
     if plan.trains and not plan.model.name:
         raise BadInput(f"{composed.request.target} names no model to train. Add [model] with a name.")
