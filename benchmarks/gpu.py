@@ -16,7 +16,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ from blocks.backends.local.memory.shape import Shape
 from blocks.backends.local.trainer import LocalTrainer
 from blocks.backends.local.tree import scorer
 from blocks.inference.sampler.engine import Sampler
+from blocks.inference.sampler.openmp import dismiss_workers
 from blocks.inference.sampler.requests import SampleRequest
 from blocks.models.loading import sharing_copy
 from blocks.models.weights import Weights
@@ -101,14 +103,15 @@ def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found - expected).norm() / expected.norm())
 
 
-def seconds(work: Callable[[], Any], repeats: int = 1) -> float:
-    """The median. Every kind of work here ends by reading a result, which waits for the GPU."""
-    times = []
-    for _ in range(repeats):
+def seconds(works: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
+    """Medians, taken in turns since a machine's speed drifts. Each work reads its result, which waits for the GPU."""
+    times = defaultdict(list)
+    for name, work in [*works.items()] * repeats:
+        dismiss_workers()  # As the trainer does, before the sampler's thread takes over.
         start = time.perf_counter()
         work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def check_gradients(trial: Trial, tree: LocalTrainer, flat: LocalTrainer) -> None:
@@ -156,7 +159,7 @@ def training(trial: Trial) -> None:
         trl = trl_trainer(trial, tree, folder)
         steps = {"tree": our_step(tree, rows), "rows": our_step(flat, rows), "TRL": trl_step(trl, rows, 1, False)}
         losses = [step() for step in steps.values()]  # Also compiles and tunes the kernels for these lengths.
-        times = {name: seconds(step, trial.size.repeats if name == "tree" else 1) for name, step in steps.items()}
+        times = seconds(steps, trial.size.repeats)
     over_rows, over_trl = (times[name] / times["tree"] for name in ("rows", "TRL"))
     trial.say(
         f"episode of {total:,} tokens: tree {times['tree']:.2f} s; {over_rows:.1f}x rows "
@@ -229,10 +232,11 @@ def sampling(trial: Trial) -> None:
     trial.model.generation_config = GenerationConfig()
     with contextlib.closing(Sampler(trial.model, trial.notice)) as sampler:
         check_logprobs(trial, sampler)
-        engines = [partial(with_sampler, sampler), partial(with_generate, trial.model)]
-        for work in (partial(episodes, trial, engine) for engine in engines if ON_GPU):
+        engines = {"ours": partial(with_sampler, sampler), "theirs": partial(with_generate, trial.model)}
+        works = {name: partial(episodes, trial, engine) for name, engine in engines.items()}
+        for work in works.values() if ON_GPU else ():
             work()  # Compiles and tunes the kernels. The prompts are new each time, so nothing stays cached.
-        ours, theirs = (seconds(partial(episodes, trial, engine), trial.size.repeats) for engine in engines)
+        ours, theirs = seconds(works, trial.size.repeats).values()
     trial.say(f"sampling 8 episodes: {ours:.2f} s; {theirs / ours:.1f}x generate")
 
 

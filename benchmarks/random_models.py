@@ -17,7 +17,7 @@ class Size:
     repeats: int
 
 
-SIZES = {"full": Size(None, 8, 24, 6, 3), "small": Size(256, 4, 24, 1, 3), "tiny": Size(32, 2, 2, 1, 1)}
+SIZES = {"full": Size(None, 8, 24, 6, 1), "small": Size(256, 4, 24, 1, 3), "tiny": Size(32, 2, 2, 1, 1)}
 
 _KEYS = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}

@@ -12,6 +12,7 @@ from blocks.backends.local.tree.linear import speed_up_linear_layers
 from blocks.backends.local.tree.scorer import Prediction, Scorer
 from blocks.backends.losses import check_sample, token_loss
 from blocks.backends.trainer import Pass, PolicyLoss
+from blocks.inference.sampler.openmp import dismiss_workers
 from blocks.models.adapters import save_trained, with_lora
 from blocks.models.loading import has_gpu, load_base_model, load_merged_model, load_own_model
 from blocks.models.weights import Weights
@@ -61,6 +62,7 @@ class LocalTrainer:
             {"params": [p for p in self._trained.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, fused=True)
+        dismiss_workers()
 
     def forward_backward(self, samples: Sequence[Sample], loss: PolicyLoss | None = None) -> Pass:
         return self._run(samples, loss)
@@ -76,10 +78,12 @@ class LocalTrainer:
                 group["lr"] = learning_rate
             self._optimizer.step()
         self._optimizer.zero_grad()
+        dismiss_workers()  # The sampler may be next, in a thread of its own.
         return norm.item()
 
     def save_state(self, folder: Path) -> None:
         torch.save(self._state(), folder / STATE)
+        dismiss_workers()
 
     def load_state(self, folder: Path) -> None:
         state = torch.load(folder / STATE, map_location="cpu", weights_only=True)
@@ -91,6 +95,7 @@ class LocalTrainer:
 
     def save_model(self, folder: Path) -> None:
         save_trained(self.model, self._start, folder)
+        dismiss_workers()
 
     def _state(self) -> dict[str, Any]:
         weights = {name: parameter.detach() for name, parameter in self._trained.items()}

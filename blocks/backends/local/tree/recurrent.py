@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from blocks.backends.local.tree.forest import Forest
 
-GRID = {"cpu": 32, "cuda": 64}
+GRID = {"cpu": 48, "cuda": 64}
 """States are kept only at multiples of this depth. A branch repeats the few tokens from there to its fork, which
 spares a call for every fork, and no call has one token: kernels take that for decoding, which has no gradient."""
 # The backward pass of transformers' reference kernels takes memory that is quadratic in a call's length.
