@@ -11,7 +11,7 @@ from blocks.envs.agents import LoadedAgent
 from blocks.envs.catalog import Source
 from blocks.envs.evaluators.loading import LoadedEvaluator
 from blocks.envs.plugins.footprint import Footprint
-from blocks.models.weights import Weights
+from blocks.models.weights import Weights, read_checkpoint
 from blocks.storage import Entry
 from rollflow.config.compose import Composed
 from rollflow.config.documents import Key
@@ -152,15 +152,24 @@ class Plan:
         """Within the run folder. The last round's files lie at its top."""
         return Path(f"rounds/{self.round}" if self.trains and self.round < self.config.rounds else "")
 
-    def student(self, models: Entry) -> Weights:
-        return Weights.from_json(models.metadata[str(self.model.name)])
+    def student(self, models: Entry, warm_start: Entry | None = None) -> Weights:
+        start = Weights.from_json(models.metadata[str(self.model.name)])
+        if warm_start is None:
+            return start
+        return start.continued_by(read_checkpoint(warm_start.path / "checkpoint", f"{start.label} after SFT"))
+
+    def sampled(self, policy: PolicySpec | None, models: Entry, warm_start: Entry | None = None) -> Weights | None:
+        """The weights behind an environment's rollouts. None for an endpoint, and where no model is called."""
+        if policy and warm_start and not policy.base_url and policy.model == self.model.name:
+            return self.student(models, warm_start)
+        return policy and pinned(models, policy)
 
     def sft_config(self) -> RunFile:
-        """The config as SFT sees it. Before reinforcement learning, that is `[sft]` and what both share."""
+        """The config as the first SFT sees it. For a warm start, that is `[sft]` and what it shares with the rest."""
         config = self.config
-        if not self.has_rl:
+        if not self.composed.warm_starts:
             return config
-        own = config.sft.model_dump(exclude={"train_batch_size"}, exclude_none=True)
+        own = config.sft.model_dump(exclude={"train_batch_size", "train_file"}, exclude_none=True)
         training = TrainingConfig(**config.training.model_dump(exclude=_NOT_FOR_WARM_START) | own)
         data = config.data.model_copy(update={"train_batch_size": config.sft.train_batch_size})
         return config.model_copy(update={"training": training, "data": data})

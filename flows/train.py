@@ -18,16 +18,18 @@ from tasks.train.sft.stage import SupervisedTraining
 
 def train(graph: Graph, plan: Plan) -> None:
     models = graph.add("resolve", Resolve)
-    rows = file = [graph.add("dataset", LoadTrainingFile.for_training, after=models)] if plan.train_file else []
+    file = [graph.add("dataset", LoadTrainingFile.for_training, after=models)] if plan.train_file else []
     validation = [graph.add("dataset", LoadTrainingFile.for_validation, after=models)] if plan.val_file else []
     tasks = [graph.add("dataset", LoadTasks, *file, env=env, after=models) for env in plan.envs]
     while True:
         trained: list[Node] = []
-        if plan.has_sft:
-            if not plan.config.training.train_file:
-                episodes, scores = roll_out_and_score(graph, plan, models, tasks)
-                rows = [graph.add("curate", Curate.of_run, tasks, episodes, scores)]
-            trained = [graph.add("train", SupervisedTraining, models, *rows, *validation)]
+        if plan.config.training.train_file or plan.config.sft.train_file:
+            trained = [graph.add("train", SupervisedTraining, models, *file, *validation)]
+        if plan.has_sft and not plan.config.training.train_file:
+            episodes, scores = roll_out_and_score(graph, plan, models, tasks, *trained)
+            rows = graph.add("curate", Curate.of_run, tasks, episodes, scores)
+            stage = SupervisedTraining.continuing if trained else SupervisedTraining
+            trained = [graph.add("train", stage, models, rows, *trained, *validation)]
         if plan.has_rl:
             trained = [graph.add("train", RlTraining, models, tasks, *trained)]
         pair = graph.add("resolve", ResolveContenders, models, *trained, tasks, *file, side="incumbent")

@@ -12,6 +12,7 @@ from flows.engine.graph import Graph, Node, flat, with_gate_inside
 from flows.engine.rollout_count import RolloutCount
 from flows.engine.token_count import planned_tokens
 from tasks.train.rl.stage import RlTraining
+from tasks.train.sft.stage import SupervisedTraining
 
 
 def preview(graph: Graph, plan: Plan, refresh: Collection[str]) -> dict[str, Any]:
@@ -65,11 +66,14 @@ def look_up(
 def _planned_training(node: Node, inputs: list[Any], entry: Entry | None, scratch: Store) -> dict[str, dict[str, Any]]:
     """Under the summary's name for it."""
     plan, is_sft = node.plan, node.make is not RlTraining
+    is_last = not plan.composed.warm_starts or node.make is not SupervisedTraining
     if entry:
         figures = {key: entry.metadata["figures"][key] for key in ("steps", "trained_tokens")} | {"cached": True}
+    elif is_sft and is_last and plan.composed.warm_starts:
+        figures = {"unknown": "the rows come from rollouts"}
     elif is_sft:
         figures = planned_tokens(plan, inputs[0], inputs[1] if inputs[1:] else None, scratch)
     else:
         figures = {"unknown": "they are sampled during the run"}
     method = "sft" if is_sft else plan.config.training.method
-    return {"sft" if is_sft and plan.has_rl else "training": {"method": method, **figures}}
+    return {"training" if is_last else "sft": {"method": method, **figures}}

@@ -6,7 +6,6 @@ from typing import Any
 
 from blocks.models.registry import Registry
 from blocks.models.weights import Weights
-from blocks.plan import pinned
 from blocks.storage import Entry, Store
 from flows.engine.graph import Node
 from tasks.promote.contenders import incumbent_weights
@@ -30,14 +29,14 @@ class RolloutCount:
             count = None if workload.num_examples == -1 else workload.num_examples * workload.attempts
             is_new = node.side != "incumbent" or node.plan.round == 1
             return self._add(env.name, count, count if is_new else 0)
-        weights = self._in_gate(node, inputs[0]) if node.side else self._sampling(node, inputs[0])
+        weights = self._in_gate(node, inputs[0]) if node.side else self._sampling(node, inputs[0], *inputs[2:])
         stage = Rollout(node.plan, env, workload, weights, tasks)
         needed = stage.needed(Store())
         new = {key for key, is_absent in needed.items() if is_absent or is_refreshed} - self._counted
         self._counted |= new
         self._add(env.name, len(needed), len(new))
         is_explained = any(needed.values()) and not node.side and node.plan.round == 1
-        if is_explained and (inputs[0] or not weights) and (changed := stage.what_changed()):
+        if is_explained and (all(inputs) or not weights) and (changed := stage.what_changed()):
             self.envs[env.name]["changed"] = changed
 
     def add_rl(self, node: Node, tasks: Sequence[Any], is_cached: bool) -> None:
@@ -56,13 +55,15 @@ class RolloutCount:
             figures["rollouts"] = figures.get("rollouts", 0) + needed
             figures["rollouts_to_buy"] = figures.get("rollouts_to_buy", 0) + new
 
-    def _sampling(self, node: Node, models: Entry | None) -> Weights | None:
+    def _sampling(self, node: Node, models: Entry | None, *warm_start: Entry | None) -> Weights | None:
         policy = node.env and node.env.main and node.env.main.policy
         if not policy or policy.base_url:
             return None
-        if models is None and policy.model != node.plan.model.name:
-            models = self._models
-        return pinned(models, policy) if models else _not_yet_known(policy.model)
+        if policy.model != node.plan.model.name:
+            models, warm_start = models or self._models, ()
+        if models is None or not all(warm_start):
+            return _not_yet_known(policy.model)
+        return node.plan.sampled(policy, models, *warm_start)
 
     def _in_gate(self, node: Node, contenders: Entry | None) -> Weights:
         plan = node.plan

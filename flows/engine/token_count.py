@@ -17,8 +17,8 @@ from tasks.train.sft.stage import prepare
 def planned_tokens(plan: Plan, models: Entry | None, rows: Entry | None, scratch: Store) -> dict[str, Any]:
     """`models` and `rows` are the outputs of earlier stages, where those are at hand."""
     if rows is None and plan.train_file is None:
-        absent = "training.train_file is missing" if plan.config.training.train_file else "the rows come from rollouts"
-        return {"unknown": absent}
+        is_named = plan.config.training.train_file or plan.config.sft.train_file
+        return {"unknown": "training.train_file is missing" if is_named else "the rows come from rollouts"}
     if not backend_of(plan).is_billed:
         return {"unknown": "a dry run of a local run loads no tokenizer"}
     try:

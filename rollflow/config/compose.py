@@ -63,13 +63,13 @@ class Composed:
 
     @property
     def warm_starts(self) -> bool:
-        """Whether SFT comes before reinforcement learning."""
+        """Whether SFT comes before the model learns from its own rollouts."""
         config = self.config
         teachers = (
             table.base_url or table.model not in (None, config.model.name) for table in (config.rollout, *config.env)
         )
         asked = bool(self.settings.under(("sft",)) or config.training.train_file) or any(teachers)
-        return config.training.method != "sft" and asked
+        return asked if config.training.method != "sft" else bool(config.sft.train_file)
 
     def masked_config(self) -> dict[str, Any]:
         config = self.config.model_dump(exclude={"extends"})
@@ -135,6 +135,7 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
     _remember_secrets(settings)
     if (group := settings.get(("training", "group_size"))) and ("training", "method") not in settings:
         settings["training", "method"] = replace(group, value="grpo", written_as=("training", "method"))
+    _place_warm_start_file(settings)
     config = validate(schema, settings, stack.dialect)
     _refuse_repeated_names(settings)
     notices += [f"No effect: {', '.join(dict.fromkeys(keys))} ({why})." for why, keys in stack.ignored.items()]
@@ -146,6 +147,20 @@ def source_id(setting: Setting) -> SourceId:
         return parse_source_id(setting.value, setting.folders)
     except BadInput as error:
         raise BadInput(f"{setting.source}: {error}") from None
+
+
+def _place_warm_start_file(settings: Settings) -> None:
+    """Before reinforcement learning, `sft.train_file` and `training.train_file` mean the same."""
+    warm, plain = ("sft", "train_file"), ("training", "train_file")
+    if not settings.value(*warm):
+        return
+    if settings.value(*plain):
+        raise BadInput(
+            f"{settings[warm].source}: sft.train_file and training.train_file ({settings[plain].source}) are both "
+            "set. Keep the first to go on from the rows to the model's own rollouts, or the second for the rows alone."
+        )
+    if settings.value("training", "method") not in (None, "sft"):
+        settings[plain] = settings.pop(warm)
 
 
 def _moved(value: Any, library: Library) -> Any:

@@ -97,8 +97,10 @@ class TrainingConfig(Table):
 
 
 class WarmStartConfig(Table):
-    """SFT before reinforcement learning, which a teacher or a `train_file` also asks for."""
+    """A warm start: SFT before the model learns from its own rollouts."""
 
+    train_file: Text | None = None
+    """Conversations to train on first. For reinforcement learning, a teacher's rollouts also serve."""
     learning_rate: Amount | None = None
     """Default: `training.learning_rate`."""
     epochs: Positive = 1

@@ -79,7 +79,7 @@ def _plan_training(plan: Plan) -> None:
         if importlib.util.find_spec(logger) is None:
             plan.missing.append(f"training.logger needs {logger}. Run: pip install {logger}")
     for key, split in () if not plan.has_sft else (("train_file", "train"), ("val_file", "val")):
-        if setting := settings.get(("training", key)):
+        if setting := settings.get(("sft", key)) or settings.get(("training", key)):
             with plan.gathering(setting.source):
                 files = rows_files(setting)
                 setattr(plan, key, files.get(split, files["train"]))

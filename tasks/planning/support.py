@@ -47,7 +47,9 @@ def name_idle_keys(plan: Plan) -> None:
         idle("training.max_steps decides", ("training", "epochs"))
     if not plan.has_rl:
         weights = [("env", index, "weight") for index in range(len(config.env))]
-        idle("they are for reinforcement learning", ("sft",), *(("training", key) for key in RL_KEYS), *weights)
+        idle("they are for reinforcement learning", *(("training", key) for key in RL_KEYS), *weights)
+        if not config.sft.train_file:
+            idle("they are for a warm start, on sft.train_file or before reinforcement learning", ("sft",))
     elif not training.asynchronous.enable:
         keys = ("mini_batch_size", "staleness_threshold", "trigger_parameter_sync_step", "partial_rollout")
         idle("training.asynchronous.enable is off", *(("training", "asynchronous", key) for key in keys))
@@ -61,5 +63,5 @@ def name_idle_keys(plan: Plan) -> None:
             ("curate",),
             *(("rollout", key) for key in ("model", "base_url", *counts)),
         )
-    elif not training.val_file:
+    elif not training.val_file and not config.sft.train_file:
         idle("curated rows carry their own flags", ("training", "tokenize_and_mask_method"))

@@ -10,7 +10,7 @@ from typing import Any, Self
 from blocks.files import json_line, parse_json_line
 from blocks.job import Job, Lag
 from blocks.models.weights import Weights
-from blocks.plan import EnvPlan, Plan, Workload, pinned
+from blocks.plan import EnvPlan, Plan, Workload
 from blocks.storage import Entry, Ledger, Store
 from blocks.storage.claims import produce_once
 from blocks.storage.run_folder import read_episodes
@@ -51,7 +51,8 @@ class Rollout(Stage):
         in_gate = weights if workload is env.gate else None
         self._env, self._workload, self._weights = env, workload, weights
         self._seed = plan.config.seed if in_gate else plan.seed
-        self._spec = PolicySpec(in_gate.label) if in_gate else workload.policy or _NO_MODEL
+        is_renamed = in_gate or plan.config.sft.train_file  # The weights are not those that the run file names.
+        self._spec = PolicySpec(weights.label) if weights and is_renamed else workload.policy or _NO_MODEL
         self._tasks = tasks.path / workload.tasks_file
         self._label = f"{env.name}, {in_gate.label}" if in_gate else env.name
         self._keys = rollout_keys(plan, env, workload, self._spec, weights, self._seed)
@@ -59,9 +60,9 @@ class Rollout(Stage):
         self.key = digest(self._keys.ledger, tasks.digests[workload.tasks_file])
 
     @classmethod
-    def of_run(cls, plan: Plan, env: EnvPlan, models: Entry, tasks: Entry) -> Self:
+    def of_run(cls, plan: Plan, env: EnvPlan, models: Entry, tasks: Entry, warm_start: Entry | None = None) -> Self:
         assert env.main is not None
-        return cls(plan, env, env.main, env.main.policy and pinned(models, env.main.policy), tasks)
+        return cls(plan, env, env.main, plan.sampled(env.main.policy, models, warm_start), tasks)
 
     @classmethod
     def held_out(cls, side: str, plan: Plan, env: EnvPlan, contenders: Entry, tasks: Entry, _trained: Entry) -> Self:

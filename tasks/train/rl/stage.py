@@ -6,7 +6,6 @@ from typing import Any, cast
 from blocks.backends.base import LoopBackend, Point, StepBackend, Trained, TrainingRun
 from blocks.inference.base import Policy
 from blocks.job import Job
-from blocks.models.weights import read_checkpoint
 from blocks.plan import EnvPlan, Plan, pinned
 from blocks.storage import Entry, Store
 from rollflow.digests import digest
@@ -23,7 +22,7 @@ from tasks.train.rl.rewards import Rewards
 from tasks.train.rl.tasks import TaskSchedule
 from tasks.train.rl.versions import Versions
 from tasks.train.special_tokens import out_of_reach, unheeded_by_peft, untrained_notice
-from tasks.train.stage import CHECKPOINT, Training
+from tasks.train.stage import Training
 
 FORMAT = 1
 
@@ -34,9 +33,6 @@ class RlTraining(Training):
     charts = (("reward/", "val_reward/"), ("entropy",), ("kl",), ("length",), ("clipped", "truncated"))
 
     def __init__(self, plan: Plan, models: Entry, tasks: list[Entry], warm_start: Entry | None = None) -> None:
-        start = plan.student(models)
-        if warm_start:
-            start = start.continued_by(read_checkpoint(warm_start.path / CHECKPOINT, f"{start.label} after SFT"))
         self._models, self._tasks = models, {env.name: entry for env, entry in zip(plan.envs, tasks, strict=True)}
         self._data_digest = digest([self._identity(env) for env in plan.envs])
         left_out = held_out_elsewhere(self._tasks, (HELD_OUT, VALIDATION))
@@ -46,7 +42,7 @@ class RlTraining(Training):
             inputs.append({env: sorted(positions) for env, positions in left_out.items()})
         if lenient := [env.name for env in plan.envs if any(e.crash_is_wrong for e in env.evaluators)]:
             inputs.append(lenient)
-        super().__init__(plan, plan.config, start, inputs)
+        super().__init__(plan, plan.config, plan.student(models, warm_start), inputs)
 
     def lookup(self, store: Store) -> Entry | None:
         """Release 1 left out the replies that crashed an evaluator, and did not count them apart from outages."""

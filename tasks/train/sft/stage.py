@@ -2,7 +2,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Self, cast
 
 from blocks.backends.base import LoopBackend, Point, StepBackend, Trained, TrainingRun
 from blocks.models import loading
@@ -27,14 +27,22 @@ class SupervisedTraining(Training):
 
     charts = (("loss", "val_loss"),)
 
-    def __init__(self, plan: Plan, models: Entry, rows: Entry, validation: Entry | None = None) -> None:
+    def __init__(
+        self, plan: Plan, models: Entry, rows: Entry, validation: Entry | None = None, warm_start: Entry | None = None
+    ) -> None:
         self._rows, self._row_count = rows.path / "rows.parquet", rows.metadata["rows"]
         self._validation = validation.path / "rows.parquet" if validation else None
         if validation is None and rows.metadata.get("val_rows"):
             self._validation = rows.path / "val.parquet"
         self._data_digest = rows.metadata["content_digest"]
         inputs = [FORMAT, self._data_digest, validation and validation.metadata["content_digest"]]
-        super().__init__(plan, plan.sft_config(), plan.student(models), inputs, "sft" if plan.has_rl else "training")
+        config = plan.config if warm_start else plan.sft_config()
+        part = "sft" if plan.composed.warm_starts and not warm_start else "training"
+        super().__init__(plan, config, plan.student(models, warm_start), inputs, part)
+
+    @classmethod
+    def continuing(cls, plan: Plan, models: Entry, rows: Entry, warm_start: Entry, val: Entry | None = None) -> Self:
+        return cls(plan, models, rows, val, warm_start)
 
     def train(self, run: TrainingRun, renderer: Renderer) -> Trained:
         loop = self._prepare(run, renderer)
