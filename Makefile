@@ -10,7 +10,7 @@ MARKED = -m $(1) $(sort $(shell grep -rlF --include='test_*.py' mark.$(1) tests)
 .PHONY: demo test test-outside test-cluster test-families lint docs bench
 
 demo: .venv/.installed
-	$(BIN)/rollflow train run_configs/quickstart.toml
+	$(BIN)/rollflow train run_configs/demo.toml
 
 test: .venv/.installed-dev
 	$(PYTEST_ON_TWO_CORES) -m "not outside and not cluster"

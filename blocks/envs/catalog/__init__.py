@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from blocks.data import registry
-from blocks.envs.catalog import alphabet_sort, gym
+from blocks.envs.catalog import alphabet_sort, gym, voice_commands
 from blocks.envs.catalog.arithmetic import OPERATIONS, open_arithmetic
 from blocks.envs.catalog.files import open_path, open_registered
 from blocks.envs.catalog.hub import BENCHMARKS, open_benchmark, open_repo
@@ -22,7 +22,7 @@ from rollflow.errors import BadInput, Missing, did_you_mean
 __all__ = ["Source", "catalog", "open_source", "source_from_object"]
 
 ENTRY_POINTS = "rollflow.environments"
-_GENERATED = (*OPERATIONS, alphabet_sort.NAME)
+_GENERATED = (*OPERATIONS, alphabet_sort.NAME, voice_commands.NAME)
 
 
 def open_source(id: SourceId, args: Mapping[str, Any], folders: Sequence[Path], env_dir: Path | None = None) -> Source:
@@ -56,6 +56,7 @@ def catalog() -> list[dict[str, Any]]:
     entries = [
         *((name, operation.description, "last number") for name, operation in OPERATIONS.items()),
         (alphabet_sort.NAME, alphabet_sort.DESCRIPTION, "credit per turn"),
+        (voice_commands.NAME, voice_commands.DESCRIPTION, "same call"),
         *((name, benchmark.description, benchmark.evaluator) for name, benchmark in BENCHMARKS.items()),
         ("reasoning-gym:TASK", gym.DESCRIPTION, "its own"),
         *((name, "From an installed package.", "its own") for name in entry_point_names(ENTRY_POINTS)),
@@ -88,6 +89,8 @@ def _open_built_in(id: SourceId, args: Mapping[str, Any]) -> Source | None:
         return None
     if id.version:
         raise BadInput(f"{name} is built in and has no versions. Remove @{id.version}.")
+    if name == voice_commands.NAME:
+        return voice_commands.open_voice_commands(args)
     return open_arithmetic(name, args) if name in OPERATIONS else alphabet_sort.open_alphabet_sort(args)
 
 
