@@ -49,6 +49,8 @@ def _parser() -> _Parser:
     init = _command(commands, "init", "init:init", "write a project that runs, or fit one to your data")
     init.add_argument("folder", metavar="DIR")
     init.add_argument("--data", metavar="FILE", help="your tasks or conversations; default: a small example")
+    init.add_argument("--prompt", metavar="COLUMN", help="the column to ask; usual names are detected")
+    init.add_argument("--answer", metavar="COLUMN", help="the column that holds the right reply")
     _add_run(commands, "train", "roll out, score, curate, train and promote", "RUN_FILE")
     _add_eval(commands, "eval", "roll out and score")
     _add_eval(commands, "nightly", "evaluate on fresh rollouts, and compare with earlier nights")

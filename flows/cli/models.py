@@ -77,16 +77,22 @@ def export(arguments: argparse.Namespace) -> Result:
     target = Path(arguments.output or arguments.folder or default).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{target} already exists. Name a new or empty folder.")
+    export_to(target, version, arguments.merged)
+    data = {"name": version.name, "version": version.number, "merged": arguments.merged, "path": str(target)}
+    return Result(data, lambda: say(f"Exported {version.name} version {version.number} to {target}."))
+
+
+def export_to(target: Path, version: Version, merged: bool) -> None:
     remote = version.weights().remote
-    if remote and arguments.merged:
+    if remote and merged:
         raise BadInput(
             f"The base model of {version.reference} is on {remote.title}. Export the adapter, without --merged."
         )
-    _check_whole(version, arguments.merged)
+    _check_whole(version, merged)
     with replacing(target) as folder:
         shutil.copytree(version.path, folder, copy_function=shutil.copyfile)
         weights = version.weights()
-        if arguments.merged and weights.adapter:
+        if merged and weights.adapter:
             _merge_in_place(weights, folder)
             weights = replace(weights, adapter=None)
         else:
@@ -95,8 +101,6 @@ def export(arguments: argparse.Namespace) -> Result:
             _download_in_place(remote, folder)
         if "scores" in (lineage := version.lineage()):
             (folder / "README.md").write_text(model_card(version.name, weights, lineage), encoding="utf-8")
-    data = {"name": version.name, "version": version.number, "merged": arguments.merged, "path": str(target)}
-    return Result(data, lambda: say(f"Exported {version.name} version {version.number} to {target}."))
 
 
 def keep(arguments: argparse.Namespace) -> Result:

@@ -23,11 +23,12 @@ def for_training(env: EnvPlan) -> tuple[Tasks, Tasks]:
     source, train = env.source, _training_split(env)
     if (held_out := _separate_held_out(env, train)) is not None:
         return (lambda: source.tasks(train)), held_out
-    cut = _cut(source.tasks(train), env.splits.holdout_fraction)
-    return (
-        lambda: (task for task in source.tasks(train) if _draw(task) > cut),
-        lambda: (task for task in source.tasks(train) if _draw(task) <= cut),
-    )
+    return divided(lambda: source.tasks(train), env.splits.holdout_fraction)
+
+
+def divided(tasks: Tasks, held_out_share: float) -> tuple[Tasks, Tasks]:
+    cut = _cut(tasks(), held_out_share)
+    return (lambda: (t for t in tasks() if _draw(t) > cut)), (lambda: (t for t in tasks() if _draw(t) <= cut))
 
 
 def for_evaluation(env: EnvPlan) -> Tasks:
