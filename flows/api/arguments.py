@@ -19,8 +19,8 @@ from rollflow.errors import BadInput
 from rollflow.protocols import Environment
 from rollflow.records import Task
 
-_TASKS = re.compile(r"(^|\.)(id|env_id|val|dataset\.train)$|^eval\.dataset$")
-_ROWS = re.compile(r"(^|\.)(train_file|val_file)$")
+_TASKS = re.compile(r"^(env|eval)\.(.+\.)?(id|env_id|val)$|dataset\.(train|val)$|^eval\.dataset$")
+_ROWS = re.compile(r"(^|\.)(train_file|val_file)(\.path)?$")
 _CODE = re.compile(r"(^|\.)((evaluator|agent)(\.\d+)?(\.name)?|agent\.args\.(tools|feedback)|entrypoint)$")
 
 
@@ -58,10 +58,12 @@ class Arguments(ExitStack):
             return os.fspath(value)
         if value is None or isinstance(value, str | int | float):
             return value
+        if key.startswith("sweep.") and isinstance(value, list | tuple | range):
+            return [self._plain(item, key.removeprefix("sweep."), depth + 1) for item in value]
         is_free = re.search(r"args\.|_config\.", key) is not None
         if not is_free and _TASKS.search(key):
             return self._tasks(value, key)
-        if not is_free and _ROWS.search(key) and not _names_files(value):
+        if not is_free and _ROWS.search(key) and not (_is_weighted(value) or _is_mix(value)):
             return self._file(value, key)
         if isinstance(value, Mapping):
             return {str(k): self._plain(v, f"{key}.{k}".lstrip("."), depth + 1) for k, v in value.items()}
@@ -87,7 +89,7 @@ class Arguments(ExitStack):
         """Results are found by the file's content and name, so its folder may differ each time."""
         if id(data) in self._files:
             return self._files[id(data)][1]
-        stem = key.rpartition(".")[2] if _ROWS.search(key) else "data"
+        stem = found[2] if (found := _ROWS.search(key)) else "data"
         count = len(list(self._folder.glob(f"{stem}*")))
         path = self._folder / (f"{stem}-{count + 1}" if count else stem)
         if not isinstance(data, Mapping):
@@ -138,8 +140,15 @@ def _has_splits(value: Mapping[Any, Any]) -> bool:
     return any(_holds_rows(value.get(split)) for split in ("train", "test", "validation"))
 
 
-def _names_files(value: Any) -> bool:
-    return _is_list_of(value, str | os.PathLike)
+def _is_weighted(value: Any) -> bool:
+    return isinstance(value, Mapping) and "path" in value and {*value} <= {"path", "weight"}
+
+
+def _is_mix(value: Any) -> bool:
+    """Several training files or frames, and not the rows of one. A row is a dict, or a list of messages."""
+    return _is_list_of(value, object) and all(
+        _is_weighted(v) or not isinstance(v, Mapping | list | None) for v in value
+    )
 
 
 def _overrides(key: str, value: Any) -> Iterator[str]:

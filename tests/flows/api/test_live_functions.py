@@ -139,10 +139,7 @@ def test_a_file_is_run_as_it_now_is_and_an_imported_function_as_it_was(evaluate,
     assert (sys.modules.pop("marks"), sys.modules.pop("scale").MARK) == (imported, 1)
 
 
-def test_a_function_is_refused_before_any_work_on_a_pool(evaluate, endpoint, monkeypatch):
-    from contextlib import nullcontext
-
-    monkeypatch.setattr("flows.engine.runner.prefect_server", lambda *_: nullcontext("http://127.0.0.1"))
+def test_a_function_is_refused_before_any_work_on_a_pool(prefect_api, evaluate, endpoint):
     with pytest.raises(rollflow.BadInput, match="lambda: an object of this Python process cannot be sent"):
         evaluate(TASKS, {"stages.score.work_pool": "cpu"}, evaluator=lambda task, episode: 1)
     assert endpoint.requests == []
