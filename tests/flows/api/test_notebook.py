@@ -39,7 +39,7 @@ def test_the_example_evaluates_trains_and_compares(prefect_api, tiny_model, tmp_
     cell = nbformat.v4.new_code_cell
     cells = [each for each in nbformat.read(ROOT / "examples/notebook.ipynb", 4).cells if each.cell_type == "code"]
     assert cells[0].source.startswith("MODEL = ")
-    cells[0] = cell(f"MODEL = {str(tiny_model)!r}")
+    cells[0] = cell(f"MODEL, LEARNING_RATE = {str(tiny_model)!r}, 1e-2")
 
     comparison = execute([cell(SET_UP), *cells, cell(CHECK)])[-1]
     assert float(re.search(r"\+\d\.\d+", comparison["text/plain"])[0]) >= 0.4
