@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from blocks.prefect import set_prefect_defaults
@@ -63,7 +63,8 @@ def _call(command: Callable[[], Result], stop: threading.Event) -> Result:
 
     stop_signal.set(stop)
     try:
-        return command()
+        with _server_named_now():
+            return command()
     except RollflowError as error:
         return Result.failed(type(error)(redact(str(error))))
     except OSError as error:
@@ -72,6 +73,15 @@ def _call(command: Callable[[], Result], stop: threading.Event) -> Result:
         return Result.failed(BadInput("An input nests too deeply to be read. Flatten it."))
     except SystemExit as error:
         return Result.failed(StageFailed(f"Some code in the run called exit({error.code!r}). Make it return."))
+
+
+def _server_named_now() -> AbstractContextManager[Any]:
+    """Prefect reads its variables once, and a notebook may set this one after its first run."""
+    if not (url := os.environ.get("PREFECT_API_URL")):
+        return nullcontext()
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    return temporary_settings({PREFECT_API_URL: url})
 
 
 @contextmanager
