@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors, get_token
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import httpx, validate_repo_id
 
 from blocks.files import rollflow_home
 from blocks.models.registry import Registry
@@ -15,9 +15,9 @@ from flows.cli.terminal import say, show_notices
 from rollflow import secrets
 from rollflow.errors import BadInput, Missing, Outage, first_line
 
-# transformers prefers an adapter to whole weights, so those of an earlier push must not stay.
-_WEIGHTS = ["adapter_config.json", "*.safetensors", "*.safetensors.index.json"]
-# They hold the run's whole config and paths on this machine.
+# transformers misreads a repository with both an adapter and whole weights, so those of an earlier push go.
+_WEIGHTS = ["adapter_config.json", "adapter_model.safetensors", "config.json", "model.safetensors*", "model-*-of-*"]
+# It holds the run's whole config, with addresses and paths.
 _PRIVATE = ["lineage.json"]
 
 
@@ -51,6 +51,8 @@ def push(arguments: argparse.Namespace) -> Result:
             )
     except errors.HfHubHTTPError as error:
         raise _explained(error, arguments.repo) from None
+    except (httpx.TransportError, errors.OfflineModeIsEnabled) as error:
+        raise Outage(f"Hugging Face cannot be reached ({first_line(error)}). Check the network.") from None
     notices = ["The repository was private already, and stays so."] if arguments.public and is_private else []
 
     def show() -> None:

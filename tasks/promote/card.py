@@ -76,7 +76,7 @@ def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:
         _KEEP_THE_CONFIG if is_adapter else "",
         _prompting(weights),
         "`generate` samples by the base model's defaults. Give it the settings above to sample as the gate did.",
-        "`lineage.json` holds the whole config.",
+        "The registry's `lineage.json` holds the whole config.",
     )
 
 

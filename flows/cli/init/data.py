@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from blocks.data.fields import Fields
+from blocks.data.fields import Fields, fold, is_of_turns
 from blocks.data.files.formats import Saved, file_rows
 from blocks.data.notices import Notices
 from blocks.data.rows import read_rows
@@ -17,7 +17,7 @@ from blocks.envs.catalog.voice_commands import open_voice_commands
 from blocks.envs.evaluators import default_evaluator
 from blocks.envs.evaluators.tool_call import read_calls
 from rollflow.errors import BadInput
-from rollflow.messages import Message, text_of
+from rollflow.messages import Message, normalize, text_of, thinking_of, to_openai
 from rollflow.overlap import QuestionIndex
 from rollflow.questions import Question
 from rollflow.records import Row, Task
@@ -107,7 +107,7 @@ def _unnamed_pair(path: Path) -> list[str] | None:
         prompt, answer, id = (Fields().column(role, columns, str(path)) for role in ("prompt", "answer", "id"))
     except BadInput:
         return None
-    if id or (prompt and answer) or not Fields().columns_of(dict.fromkeys(columns)) or "role" in columns:
+    if id or (prompt and answer) or is_of_turns({*map(fold, columns)}):
         return None
     return sorted(columns, key=lambda name: (name == answer) - (name == prompt))
 
@@ -133,38 +133,47 @@ def _has_answer(task: Task) -> bool:
 
 
 def _answered(task: Task) -> Row:
-    reply: Message = {"role": "assistant", "content": ""}
     if task.tools and (calls := read_calls(task.answer)):
-        functions = ({"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in calls)
-        reply["tool_calls"] = [
-            {"id": f"call_{at}", "type": "function", "function": f} for at, f in enumerate(functions)
-        ]
+        reply = {"tool_calls": [{"id": f"call_{at}", **call._asdict()} for at, call in enumerate(calls)]}
     else:
-        is_choice_of_answers = isinstance(task.answer, list) and task.answer and default_evaluator([task]) != "json"
-        answer = task.answer[0] if is_choice_of_answers else task.answer
-        reply["content"] = answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
-    return Row([*task.messages, reply | {"trainable": True}], task.tools)
+        is_choice_of_answers = isinstance(task.answer, list) and task.answer and not _is_nested(task.answer)
+        answer = task.answer[0] if is_choice_of_answers else _worked_solution(task) or task.answer
+        reply = {"content": answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)}
+    return Row([*task.messages, {**normalize({"role": "assistant", **reply}), "trainable": True}], task.tools)
+
+
+def _is_nested(answer: Any) -> bool:
+    """A flat list is several accepted answers."""
+    return any(isinstance(part, dict | list) for part in (answer if isinstance(answer, list) else [answer]))
+
+
+def _worked_solution(task: Task) -> str | None:
+    """As GSM8K's answer cell, which ends in "#### 18", or MATH's solution column."""
+    texts = ((column, text) for column, text in task.metadata.items() if isinstance(text, str))
+    solutions = (text for column, text in texts if "####" in text or fold(column) == "solution")
+    return next((text for text in solutions if str(task.answer).replace(",", "") in text.replace(",", "")), None)
 
 
 def _of(origin: str, rows: list[Row], test: list[Task], notices: list[str]) -> Data:
     evaluator = default_evaluator(test) or "exact"
+    if evaluator in ("exact", "math") and any(_is_nested(task.answer) for task in test):
+        evaluator = "json"
+        notices.append("The answers are nested, so the model learns them as JSON. --answer COLUMN.KEY takes one part.")
     if evaluator == "exact" and statistics.median(len(str(task.answer).split()) for task in test) > _MOST_WORDS_MATCHED:
         evaluator = OWN_EVALUATOR
     if len(test) < _FEW_HELD_OUT:
         notices.append(f"With {counted(len(test), 'held-out task')}, only a large gain can be told from luck.")
     replies = (message for row in rows for message in row.messages if message.get("trainable"))
-    sizes = sorted(
-        len(f"{m.get('reasoning_content', '')}{text_of(m)}{m.get('tool_calls', '')}".encode()) for m in replies
-    )
+    sizes = sorted(len(f"{thinking_of(m)}{text_of(m)}{m.get('tool_calls', '')}".encode()) for m in replies)
     train = [{"messages": _plain(row.messages)} | ({"tools": row.tools} if row.tools else {}) for row in rows]
     return Data(origin, train, list(map(_as_record, test)), True, evaluator, sizes[len(sizes) * 99 // 100], notices)
 
 
-def _plain(messages: list[Message]) -> list[Message]:
-    """Without `trainable`, where that only says what is the default."""
-    if any(message.get("trainable", False) != (message["role"] == "assistant") for message in messages):
-        return [message | {"trainable": message.get("trainable", False)} for message in messages]
-    return [{key: value for key, value in message.items() if key != "trainable"} for message in messages]
+def _plain(messages: list[Message]) -> list[Record]:
+    """With `trainable` only where some reply is not."""
+    if all(message.get("trainable") for message in messages if message["role"] == "assistant"):
+        return list(map(to_openai, messages))
+    return [to_openai(message) | {"trainable": message.get("trainable", False)} for message in messages]
 
 
 def _as_record(task: Task) -> Record:
