@@ -43,6 +43,10 @@ def test_the_wheel_runs_beside_a_users_own_tasks_and_flows(prefect_api, run_file
     assert json.loads(run(python, "-m", "flows.eval", run_file, "--dry-run", "--json"))["missing"] == []
     write("flows/__init__.py", "raise SystemExit('the wrong flows')")
     assert json.loads(run(folder / "venv/bin/rollflow", "eval", run_file, "--json"))["envs"]["t"]["correct"] == 3
+    run(folder / "venv/bin/rollflow", "init", "new")
+    assert (
+        json.loads(run(folder / "venv/bin/rollflow", "train", "new/run.toml", "--dry-run", "--json"))["missing"] == []
+    )
 
 
 @pytest.mark.cluster

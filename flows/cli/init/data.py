@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -98,18 +99,22 @@ def _tasks(path: Path, args: dict[str, str]) -> tuple[list[Task], list[str]]:
 
 
 def _unnamed_pair(path: Path) -> list[str] | None:
-    """The columns of a table that has just two, unless their names say what they are."""
+    """The prompt's and the answer's column in a table that fills just two, unless their names say what they are."""
     try:
-        _, first = next(iter(file_rows(path, Fields(prompt_template="{any}"), Notices(), Saved())), ("", None))
-        columns = list(first) if isinstance(first, dict) else []
-        if len(columns) != 2 or not all(isinstance(first and first[name], str | int | float) for name in columns):
-            return None
-        prompt, answer, id = (Fields().column(role, columns, str(path)) for role in ("prompt", "answer", "id"))
+        head = [row for _, row in islice(file_rows(path, Fields(prompt_template="{any}"), Notices(), Saved()), 100)]
+        values: dict[str, set[str]] = defaultdict(set)
+        for row in head:
+            if not isinstance(row, dict) or any(isinstance(cell, dict | list) for cell in row.values()):
+                return None
+            for column in (column for column in row if not is_blank(row[column])):
+                values[column].add(str(row[column]))
+        prompt, answer, id = (Fields().column(role, values, str(path)) for role in ("prompt", "answer", "id"))
     except BadInput:
         return None
-    if id or (prompt and answer) or is_of_turns({*map(fold, columns)}):
+    if len(values) != 2 or id or (prompt and answer) or is_of_turns({*map(fold, values)}):
         return None
-    return sorted(columns, key=lambda name: (name == answer) - (name == prompt))
+    # Labels repeat, and prompts seldom do.
+    return sorted(values, key=lambda name: ((name == answer) - (name == prompt), len(values[name]) < len(head) / 2))
 
 
 def _conversations(path: Path, notices: list[str]) -> list[Row] | None:

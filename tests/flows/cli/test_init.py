@@ -109,3 +109,8 @@ def test_bad_input_writes_and_overwrites_nothing(cli):
     assert [*Path("p").iterdir()] == [mine] and mine.read_text() == "mine"
     named = cli("init", "q", "--data", "d.jsonl", "--prompt", "city", "--answer", "tide", "--json").json
     assert json.loads(Path(named["path"], "data/test.jsonl").read_text().splitlines()[0])["metadata"] == {"size": 1}
+
+
+def test_of_two_unnamed_columns_the_one_that_repeats_is_the_answer(cli):
+    write("d.csv", "state,harbour,\n" + "".join(f"{('low', 'high')[len(port) % 2]},{port},\n" for port in PORTS))
+    assert "'harbour' is read as the prompt and 'state' as the answer" in cli("init", "p", "--data", "d.csv").out
