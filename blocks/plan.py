@@ -160,9 +160,16 @@ class Plan:
 
     def sampled(self, policy: PolicySpec | None, models: Entry, warm_start: Entry | None = None) -> Weights | None:
         """The weights behind an environment's rollouts. None for an endpoint, and where no model is called."""
-        if policy and warm_start and not policy.base_url and policy.model == self.model.name:
+        if policy and self._is_warmed(policy):
             return self.student(models, warm_start)
         return policy and pinned(models, policy)
+
+    def label_of(self, policy: PolicySpec) -> str:
+        return f"{policy.model} after SFT" if self._is_warmed(policy) else policy.model
+
+    def _is_warmed(self, policy: PolicySpec) -> bool:
+        is_student = self.trains and not policy.base_url and policy.model == self.model.name
+        return is_student and bool(self.config.sft.train_file)
 
     def sft_config(self) -> RunFile:
         """The config as the first SFT sees it. For a warm start, that is `[sft]` and what it shares with the rest."""

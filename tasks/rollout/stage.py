@@ -1,7 +1,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -51,8 +51,8 @@ class Rollout(Stage):
         in_gate = weights if workload is env.gate else None
         self._env, self._workload, self._weights = env, workload, weights
         self._seed = plan.config.seed if in_gate else plan.seed
-        is_renamed = in_gate or plan.config.sft.train_file  # The weights are not those that the run file names.
-        self._spec = PolicySpec(weights.label) if weights and is_renamed else workload.policy or _NO_MODEL
+        policy = workload.policy and replace(workload.policy, model=plan.label_of(workload.policy))
+        self._spec = PolicySpec(in_gate.label) if in_gate else policy or _NO_MODEL
         self._tasks = tasks.path / workload.tasks_file
         self._label = f"{env.name}, {in_gate.label}" if in_gate else env.name
         self._keys = rollout_keys(plan, env, workload, self._spec, weights, self._seed)
