@@ -1,4 +1,4 @@
-"""Plays tasks with mini-swe-agent's own `mini` command, through the gateway. See docs/gateway.md."""
+"""Plays tasks with mini-swe-agent's own `mini` command, through the gateway. See docs/agents.md."""
 
 import asyncio
 import json

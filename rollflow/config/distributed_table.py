@@ -29,4 +29,4 @@ class DistributedConfig(Table):
     address: Annotated[str, AfterValidator(lambda text: parse_address(text) and text)] | None = None
     """`HOST:PORT` on the machine that runs the stage, where the others join it."""
     gpu_memory: Positive | None = None
-    """Gigabytes of each GPU, for a dry run's [memory estimate](memory.md) from another machine. Default: this one's."""
+    """Gigabytes of each GPU, for a [memory estimate](gpus.md#memory) of another machine. Default: this one's."""

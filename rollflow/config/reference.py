@@ -2,7 +2,7 @@
 
 import json
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pydantic.fields import FieldInfo
 
@@ -14,49 +14,47 @@ from rollflow.config.verifiers_files import DIALECTS, RL, RL_COMPUTED
 
 _INTRODUCTION = """# Run-file reference
 
-Generated from the schema by `make docs`. [Run files](run-files.md) says how values are composed."""
-_TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "true or false", dict: "table", list: "list"}
+Generated from the schema by `make docs`. [Run files](run-files.md) says how values are combined. Beside each key is
+its default, or else its type. Among choices, the default is bold."""
+_OTHER_TOOLS = """## Other tools' keys
+
+An arrow points to the key that is set. A key covers those inside it, and `env[]` is an environment's table. For a key
+that is ignored or refused, the run gives the reason and what to use instead."""
+_TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "boolean", dict: "table", list: "list"}
+_SHARED_DIALECTS = (
+    Dialect("In any file", ignored=IGNORED_KEYS, refused=REFUSED_KEYS),
+    Dialect("rllm", RLLM_KEYS),
+    Dialect("verifiers, at the top of any file", VERIFIERS_KEYS),
+    Dialect("verifiers, in `[[eval]]` or `[[env]]`", ENV_KEYS),
+)
 
 
 def reference(schema: type[RunFile]) -> str:
     sections = [_INTRODUCTION, *_sections(schema, "", set())]
-    sections += [
-        "## Model and sampling keys",
-        "`[[env]]`, `[rollout]` and `[eval]` each take these.",
-        _keys(PolicyTable),
-    ]
-    sections += ["## rllm's keys", _dialect(Dialect(keys=RLLM_KEYS)), "## verifiers' keys", "At the top of the file:"]
-    sections += [
-        _dialect(Dialect(keys=VERIFIERS_KEYS)),
-        "In `[[eval]]` or `[[env]]`:",
-        _dialect(Dialect(keys=ENV_KEYS)),
-    ]
-    sections += ["A key below covers those inside it. `env[]` is an environment's table."]
-    for dialect in DIALECTS:
+    sections += ["## Model and sampling keys", "`[[env]]`, `[rollout]` and `[eval]` each take these."]
+    providers = (f"- `{name}`: `{url}`, `{variable}`" for name, (url, variable) in PROVIDERS.items())
+    sections += [_keys(PolicyTable), "Each `provider` stands for a URL and a key's variable:", "\n".join(providers)]
+    sections += [_OTHER_TOOLS]
+    for dialect in (*_SHARED_DIALECTS, *DIALECTS):
         sections += [f"### {dialect.title}", _dialect(dialect)]
-    providers = (f"| `{name}` | `{url}` | `{variable}` |" for name, (url, variable) in PROVIDERS.items())
-    sections += [
-        "### Providers",
-        "\n".join(["| `provider` | `base_url` | `api_key_var` |", "|---|---|---|", *providers]),
-    ]
-    sections += [
-        "## Keys with no effect",
-        "In any file:",
-        _dialect(Dialect(ignored=IGNORED_KEYS, refused=REFUSED_KEYS)),
-    ]
     return "\n\n".join(sections) + "\n"
 
 
 def _dialect(dialect: Dialect) -> str:
     effects = {key: f"`{native}`" for key, native in dialect.keys.items()} | (RL_COMPUTED if dialect is RL else {})
-    effects |= {key: f"No effect: {why}." for key, why in dialect.ignored.items()}
-    for key, refusal in dialect.refused.items():
-        effects[key] = f"Refused{f' unless `{refusal.unless}`' if refusal.unless else ''}. {refusal.why}."
     alike: dict[str, list[str]] = {}
     for key, effect in effects.items():
-        alike.setdefault(effect, []).append(f"`{key}`")
-    rows = (f"| {', '.join(keys)} | {effect} |" for effect, keys in alike.items())
-    return "\n".join(["| Key | Is read as |", "|---|---|", *rows])
+        alike.setdefault(effect, []).append(key)
+    lines = [f"- {_names(keys)} → {effect}" for effect, keys in alike.items()]
+    if dialect.ignored:
+        lines += [f"- Ignored: {_names(dialect.ignored)}"]
+    if refused := [f"`{key}`" + f" unless `{no.unless}`" * bool(no.unless) for key, no in dialect.refused.items()]:
+        lines += [f"- Refused: {', '.join(refused)}"]
+    return "\n".join(lines)
+
+
+def _names(keys: Iterable[str]) -> str:
+    return ", ".join(f"`{key}`" for key in keys)
 
 
 def _sections(table: type[Table], path: str, seen: set[type[Table]]) -> Iterator[str]:
@@ -79,23 +77,25 @@ def _sections(table: type[Table], path: str, seen: set[type[Table]]) -> Iterator
 def _keys(table: type[Table]) -> str:
     inherited = next((base.model_fields for base in table.__bases__ if base in (PolicyTable, StageConfig)), ())
     rows = [
-        f"| `{name}` | {_type(field.annotation)} | {_default(field)} | {field.description} |"
+        f"| `{name}` | {_value(field)} | {field.description} |"
         for name, field in table.model_fields.items()
         if name not in inherited and not table_of(field.annotation)
     ]
-    return "\n".join(["| Key | Value | Default | Meaning |", "|---|---|---|---|", *rows])
+    return "\n".join(["| Key | Value | Meaning |", "|---|---|---|", *rows])
 
 
-def _type(annotation: typing.Any) -> str:
+def _value(field: FieldInfo) -> str:
+    kind = _type(field.annotation, field.default if isinstance(field.default, list) else [field.default])
+    if field.is_required():
+        return f"{kind}, required"
+    has_default = field.default not in (None, {}, [])
+    return f"`{json.dumps(field.default)}`" if has_default and kind in _TYPE_NAMES.values() else kind
+
+
+def _type(annotation: typing.Any, defaults: list[typing.Any]) -> str:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is typing.Literal:
-        return ", ".join(f"`{choice}`" for choice in arguments)
+        return ", ".join(f"**`{choice}`**" if choice in defaults else f"`{choice}`" for choice in arguments)
     if origin is list and typing.get_origin(arguments[0]) is typing.Literal:
-        return f"list of {_type(arguments[0])}"
-    return _TYPE_NAMES.get(origin or annotation) or _type(arguments[0])
-
-
-def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
-    return "" if field.default in (None, {}, []) else f"`{json.dumps(field.default)}`"
+        return f"list of {_type(arguments[0], defaults)}"
+    return _TYPE_NAMES.get(origin or annotation) or _type(arguments[0], defaults)

@@ -24,7 +24,7 @@ class ModelConfig(Table):
     lora_alpha: Positive | None = None
     """LoRA scale. Default: twice the rank."""
     lora_targets: Annotated[list[Text], Field(min_length=1)] = ["all-linear"]
-    """What gets a [LoRA](models.md): `all-linear`, `experts` (the routed ones), or names such as `q_proj`."""
+    """What gets a [LoRA](training.md#lora): `all-linear`, `experts` (the routed ones), or names such as `q_proj`."""
     quantization: Literal["none", "nf4"] = "none"
     """`nf4` is QLoRA: SFT holds the base's linear layers in 4 bits. Sampling and the gate use the base as it is."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

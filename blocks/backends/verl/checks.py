@@ -55,7 +55,7 @@ def check_settings(plan: Plan) -> None:
         refuse(plan, "training.kl_beta", why, "Set it to 0, or set model.lora_rank = 0")
     for key, settings in trainers_of(plan).items():
         for clash in settings.clashes():
-            remedy = "Remove it, and use the run file's own key if there is one: see docs/verl.md"
+            remedy = "Remove it, and use the run file's own key if there is one: see docs/backends.md"
             refuse(plan, key, f"{clash} is Rollflow's to decide", remedy)
 
 

@@ -61,7 +61,7 @@ def test_a_machine_that_cannot_train_gives_status_3_before_any_stage(cli, projec
 
 
 def test_the_manual_gives_the_install_that_the_messages_give():
-    assert "\n".join(INSTALL_COMMANDS) in (ROOT / "docs" / "verl.md").read_text()
+    assert "\n".join(INSTALL_COMMANDS) in (ROOT / "docs" / "backends.md").read_text()
 
 
 def test_with_a_work_pool_the_machine_is_checked_on_the_worker(cli, project):
