@@ -1,10 +1,14 @@
 """The manual's links resolve, and its how-tos run."""
 
 import re
+import shlex
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from markdown_it import MarkdownIt
+
+from flows.cli.arguments import parse
+from tests.support.files import write, write_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,3 +46,26 @@ def test_every_relative_link_and_anchor_resolves():
 def test_the_index_leads_to_every_page():
     index = ROOT / "docs/index.md"
     assert set(ROOT.glob("docs/*.md")) - {file for file, _ in links(index)} == {index}
+
+
+def test_the_how_tos_run(cli, serve, tiny_model, monkeypatch):
+    """Evals run for real and training as a dry run. Commands that need an earlier run or a server are only parsed."""
+    url = serve(lambda _: "It is 12.").url
+    monkeypatch.setenv("MY_KEY", "unused")
+    write_lines("problems.jsonl", [{"question": f"What is {n} + {12 - n}?", "answer": "12"} for n in range(13)])
+    write_lines("chats.jsonl", [{"messages": [{"role": role, "content": "Hi"} for role in ("user", "assistant")]}])
+    commands = []
+    for block in (token.content for token in tokens(ROOT / "docs/how-to.md") if token.type == "fence"):
+        text = block.replace("http://127.0.0.1:8000/v1", url)
+        text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
+        if name := re.match(r"# (\S+)\n", text):
+            write(name[1], text)
+        commands += [shlex.split(line, comments=True) for line in re.findall("^rollflow (.*)", text, re.MULTILINE)]
+
+    for command in commands:
+        parse(command)
+    evals = [cli(*command, "--json").json for command in commands if command[0] in ("eval", "nightly")]
+    assert [summary["envs"]["problems"]["mean_reward"] for summary in evals] == [1, 1, 1]
+    previews = {file.stem: cli("train", file, "--dry-run", "--json").json for file in Path().glob("*.toml")}
+    methods = {name: preview["config"]["training"]["method"] for name, preview in previews.items()}
+    assert methods == {"distil": "sft", "chats": "sft", "grpo": "grpo", "pool": "sft"}
