@@ -19,7 +19,7 @@ its default, or else its type. Among choices, the default is bold."""
 _OTHER_TOOLS = """## Other tools' keys
 
 An arrow points to the key that is set. A key covers those inside it, and `env[]` is an environment's table. For a key
-that is ignored or refused, the run gives the reason and what to use instead."""
+that is ignored or refused, the run gives the reason."""
 _TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "boolean", dict: "table", list: "list"}
 _SHARED_DIALECTS = (
     Dialect("In any file", ignored=IGNORED_KEYS, refused=REFUSED_KEYS),
