@@ -40,7 +40,7 @@ def test_every_relative_link_and_anchor_resolves():
         for file, anchor in links(page)
         if not file.exists() or (anchor and anchor not in known.get(file, ()))
     ]
-    assert broken == []
+    assert not broken, "\n".join(broken)
 
 
 def test_the_index_leads_to_every_page():
