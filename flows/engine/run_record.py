@@ -73,7 +73,7 @@ class RunRecord:
             envs = {
                 env.name: {
                     "dataset": env.main_dataset,
-                    "model": env.main and env.main.policy and self._plan.label_of(env.main.policy),
+                    "model": env.main and env.main.policy and node.plan.label_of(env.main.policy),
                 }
                 for env in scored
             }
