@@ -3,18 +3,20 @@
 import json
 import os
 import re
-import tempfile
+import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from blocks.data.tasks.rows import jsonable
 from blocks.envs.catalog.objects import listed_rows
 from blocks.envs.plugins import afresh, live
-from blocks.files import write_json_lines
+from blocks.files import locked, remove, rollflow_home, write_json_lines
 from rollflow.config.compose import Command, Request
 from rollflow.config.documents import DICT, MAX_DEPTH, Library, too_deep
+from rollflow.digests import digest, file_digest
 from rollflow.errors import BadInput
 from rollflow.protocols import Environment
 from rollflow.records import Task
@@ -28,9 +30,12 @@ class Arguments(ExitStack):
     """A request is good until this closes."""
 
     def __enter__(self) -> Self:
+        self._folder = rollflow_home() / "given"
+        self.callback(_remove_unless_in_use, self._folder)
+        self.enter_context(locked(self._folder.with_suffix(".lock"), shared=True))
         self.enter_context(afresh.importing_afresh())
         self.enter_context(live.holding())
-        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="rollflow-data-")))
+        self._stems = Counter[str]()
         self._files: dict[int, tuple[Any, str]] = {}
         return self
 
@@ -86,12 +91,13 @@ class Arguments(ExitStack):
         return self._file(value, key)
 
     def _file(self, data: Any, key: str) -> str:
-        """Results are found by the file's content and name, so its folder may differ each time."""
+        """Equal data gets an equal path, so that two runs' settings differ only where their data does."""
         if id(data) in self._files:
             return self._files[id(data)][1]
         stem = found[2] if (found := _ROWS.search(key)) else "data"
-        count = len(list(self._folder.glob(f"{stem}*")))
-        path = self._folder / (f"{stem}-{count + 1}" if count else stem)
+        self._stems[stem] += 1
+        (draft := self._folder / uuid.uuid4().hex).mkdir(parents=True)
+        path = draft / f"{stem}-{self._stems[stem]}".removesuffix("-1")
         if not isinstance(data, Mapping):
             _write(path := path.with_suffix(".jsonl"), data, key)
         elif _ROWS.search(key) or not data or not all(map(_holds_rows, data.values())):
@@ -103,13 +109,27 @@ class Arguments(ExitStack):
                 _write(path / f"{number}.jsonl", rows, f"{key}.{split}")
             listed = (f'{_as_text(str(split))} = "{number}.jsonl"' for number, split in enumerate(data))
             (path / "dataset.toml").write_text("\n".join(["[splits]", *listed]), encoding="utf-8")
+        content = digest(path.name, [file_digest(file) for file in sorted(draft.rglob("*.*"))])
+        if not (path := self._folder / content / path.name).exists():
+            with suppress(OSError):  # Another process may just have done it.
+                draft.rename(path.parent)
         self._files[id(data)] = data, str(path)
         return str(path)
 
 
+def _remove_unless_in_use(folder: Path) -> None:
+    """The last run to end removes all. A run's own folder keeps its tasks."""
+
+    def give_up() -> None:
+        raise TimeoutError
+
+    with suppress(TimeoutError), locked(folder.with_suffix(".lock"), give_up):
+        remove(folder)
+
+
 def without_folder(message: str) -> str:
     """The files are gone by the time that it is read."""
-    return re.sub(rf"{re.escape(tempfile.gettempdir())}/rollflow-data-\w+/", "", message)
+    return re.sub(rf"{re.escape(str(rollflow_home()))}/given/\w+/", "", message)
 
 
 def _write(path: Path, data: Any, key: str) -> None:

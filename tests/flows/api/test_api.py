@@ -63,6 +63,13 @@ def test_data_in_memory_serves_as_tasks(evaluate, convert):
     assert scores.select("answer", "reward").rows() == [("0", 1), ("2", 0), ("4", 1), ("6", 0)]
 
 
+def test_equal_data_is_the_same_setting_and_leaves_no_copy(evaluate, home):
+    runs = [evaluate(data) for data in (TASKS, pl.DataFrame(TASKS), TASKS[:3])]
+    first, second, third = ((run.path / "config.json").read_text() for run in runs)
+    assert first == second != third
+    assert not (home / "given").exists()
+
+
 def test_an_override_keeps_its_value(evaluate, endpoint):
     text = "# \"a\" 'b' \\ \n\x7f\u2028 é 😀"
     evaluate(TASKS[:1], {"env.data.args.system_prompt": text, "eval.sampling_args": {"stop": [text], "top_p": 1e-05}})
