@@ -56,6 +56,10 @@ def interval(bounds: Sequence[float] | None, *, signed: bool = False) -> str:
     return " to ".join(format(bound, "+.3f" if signed else ".3f") for bound in bounds) if bounds else "–"
 
 
+def interval_name(confidence: float) -> str:
+    return f"{confidence * 100:.4g}% interval"
+
+
 def conversation(messages: Iterable[Message]) -> str:
     """Every line of text has a margin, so that none can pose as a role."""
     return _with_margin(messages, masked=False)

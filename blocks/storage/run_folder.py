@@ -116,6 +116,11 @@ class RunFolder:
                 return summary
         raise BadInput(f"{path} is damaged or cut short. Restore it from a backup, or remove it.")
 
+    def progress(self) -> dict[str, Any]:
+        """The `summary` so far, the state of all `stages`, and the progress `bars`. Empty for older runs."""
+        path = self.path / "progress.json"
+        return read_versioned(path, FORMAT) if path.is_file() else {}
+
     def rollouts(self, env: str) -> int | None:
         """How many the run scored, if it says."""
         if (count := self.record().get("lines", {}).get(f"envs/{env}/scores.jsonl")) is not None:

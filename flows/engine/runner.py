@@ -18,6 +18,7 @@ from blocks.storage import Store
 from flows.engine.dry_run import is_all_cached
 from flows.engine.executor import OpenExecutors
 from flows.engine.graph import Graph
+from flows.engine.progress import recording_progress
 from flows.engine.refresh import refreshing
 from flows.engine.run_record import RunRecord
 from rollflow.errors import Interrupted, RollflowError
@@ -38,6 +39,7 @@ def run(
         with contextlib.ExitStack() as stack:
             stack.enter_context(interruptible(job.cancelled))
             stack.enter_context(locked(record.folder.liveness_lock))
+            job = replace(job, display=stack.enter_context(recording_progress(record, display)))
             stack.enter_context(store.in_use())
             stack.callback(policies.close)
             job = replace(job, refresh_id=stack.enter_context(refreshing(plan, refresh, record, job)))

@@ -33,14 +33,16 @@ def _against(against: str, comparisons: list[dict[str, Any]], min_drop: float) -
     if not (rows := [row for row in comparisons if row["against"] == against]):
         return ""
     cells = [
-        [r["env"], r["baseline"], r["candidate"], markdown.interval(r["interval"], signed=True), _flag(r)] for r in rows
+        [r["env"], r["baseline"], r["candidate"], r["delta"], markdown.interval(r["interval"], signed=True), _flag(r)]
+        for r in rows
     ]
+    interval = markdown.interval_name(rows[0]["confidence"])
     changes = {row["env"]: (row["delta"], row["interval"]) for row in rows}
     return markdown.document(
         f"## Against the {against} run",
         markdown.escape(rows[-1]["run_id"]),
-        markdown.table(["environment", "then", "tonight", "change", "verdict"], cells),
-        interval_chart(changes, "change in mean reward; a bar wholly left of the dark line regressed", -min_drop),
+        markdown.table(["environment", "then", "tonight", "change", interval, "verdict"], cells),
+        interval_chart(changes, f"change and its {interval}; a bar wholly left of the dark line regressed", -min_drop),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rollflow.config.schema import NightlyConfig
+from rollflow.markdown import interval, interval_name
 from rollflow.records import Outcome
 from rollflow.statistics import compare, pair_tasks, pool
 
@@ -36,7 +37,8 @@ def judge(rivals: Mapping[str, Mapping[str, Rival]], config: NightlyConfig) -> l
     for against, env, run_id, frame in paired:
         result = compare(frame, confidence)
         regressed = result.interval is not None and result.interval[1] < -config.min_drop
-        rows.append({"against": against, "env": env, "run_id": run_id, **asdict(result), "regressed": regressed})
+        figures = asdict(result) | {"confidence": confidence, "regressed": regressed}
+        rows.append({"against": against, "env": env, "run_id": run_id, **figures})
     return rows
 
 
@@ -48,7 +50,8 @@ def describe(name: str, rows: list[dict[str, Any]]) -> str:
             fallen.setdefault(row["env"], row)
     falls = [
         f"{row['env']} fell from {row['baseline']:.3f} to {row['candidate']:.3f} against the {row['against']} run "
-        "(change {:+.3f} to {:+.3f}, on {} tasks).".format(*row["interval"], row["tasks"])
+        f"(on {row['tasks']} tasks, the {interval_name(row['confidence'])} of the change is "
+        f"{interval(row['interval'], signed=True)})."
         for row in fallen.values()
     ]
     if falls:

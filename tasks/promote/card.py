@@ -49,7 +49,8 @@ def evidence_table(decision: dict[str, Any]) -> str:
 def evidence_chart(decision: dict[str, Any], min_delta: float) -> str:
     results = decision["envs"] | {"(all)": decision}
     changes = {name: (result["delta"], result["interval"]) for name, result in results.items()}
-    return interval_chart(changes, "change in mean reward; the dark line is min_delta", min_delta)
+    interval = markdown.interval_name(decision["confidence"])
+    return interval_chart(changes, f"change in mean reward and its {interval}; the dark line is min_delta", min_delta)
 
 
 def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Sends training curves to TensorBoard and Weights & Biases."""
+"""Sends training curves to the run folder, TensorBoard and Weights & Biases."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -6,9 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from blocks.backends.base import Point
+from blocks.files import json_line
 from rollflow.config.schema import TrainingConfig
 from rollflow.errors import Missing
 from rollflow.secrets import redact
+
+
+def growing_curve(path: Path) -> Callable[[Point], None]:
+    """The curve of a run that is still training, or was stopped. The stage's output replaces it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # A retry sends every point again.
+
+    def keep(point: Point) -> None:
+        with path.open("ab") as file:
+            file.write(json_line(point))
+
+    return keep
 
 
 @contextmanager

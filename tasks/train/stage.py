@@ -22,7 +22,7 @@ from rollflow.config.schema import RunFile
 from rollflow.digests import digest
 from rollflow.rendering import Renderer
 from tasks.stage import Report, Stage
-from tasks.train.curves import curve_loggers
+from tasks.train.curves import curve_loggers, growing_curve
 from tasks.train.special_tokens import out_of_reach
 
 CHECKPOINT, CURVE = "checkpoint", "curve.jsonl"
@@ -129,12 +129,14 @@ class Training(Stage):
 
     @contextmanager
     def following(self, job: Job, steps: int, shown: str) -> Iterator[Callable[[Point], None]]:
-        """Sends each point to the progress bar and the loggers."""
+        """Sends each point to the progress bar, the loggers and the run folder."""
+        keep = growing_curve(job.run.path / self._plan.round_folder / self._part / CURVE)
         with job.display.bar(f"train {self._config.training.method}", steps) as bar, self._loggers(job) as log:
             bar(0, "loading the model")
 
             def on_point(point: Point) -> None:
                 log(point := _finite(point))
+                keep(point)
                 bar(point["step"], f"{shown} {point[shown]:.3f}" if shown in point else "")
 
             yield on_point

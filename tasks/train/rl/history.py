@@ -1,6 +1,7 @@
 """What a reinforcement-learning run has done so far, whichever trainer ran it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from blocks.backends.base import Point
 from blocks.files import json_line, replacing
 from blocks.plan import CRASH_REMEDY
-from rollflow.errors import StageFailed
+from rollflow.errors import RollflowError, StageFailed
 from rollflow.secrets import redact_bytes
 from rollflow.wording import counted
 from tasks.train.algorithms.base import Batch, Group
@@ -58,8 +59,18 @@ class History:
         return {"step": step, **describe_rollouts(groups), "uniform_groups": batch.uniform_groups, **overlong}
 
     def join_episodes(self, folder: Path) -> None:
-        with (folder / "episodes.jsonl").open("wb") as file:
+        with replacing(folder / "episodes.jsonl") as path, path.open("wb") as file:
             file.writelines(self.episodes_path(point["step"]).read_bytes() for point in self.curve if point["step"])
+
+    @contextmanager
+    def kept_on_failure(self, folder: Path) -> Iterator[None]:
+        """Training that stops has no output, and its episodes are what shows why."""
+        try:
+            yield
+        except RollflowError:
+            with suppress(OSError):  # The first failure is the one to tell.
+                self.join_episodes(folder)
+            raise
 
     def figures(self) -> dict[str, Any]:
         rewards = [point["reward"] for point in self.curve if "reward" in point]

@@ -68,7 +68,7 @@ class RlTraining(Training):
         self.note(run.job, schedule.notices)
         if self._plan.model.lora_rank:
             self.note(run.job, self._warn_of_stop_tokens(renderer))
-        with self.following(run.job, schedule.steps, "reward") as on_point:
+        with self.following(run.job, schedule.steps, "reward") as on_point, history.kept_on_failure(run.logs):
             if isinstance(self._backend, LoopBackend):
                 prompts, notices = prompts_of_run(run, renderer, schedule)
                 self.note(run.job, notices)
