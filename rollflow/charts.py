@@ -2,6 +2,7 @@
 
 import base64
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import TypeGuard
@@ -12,6 +13,7 @@ from rollflow.secrets import redact
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
 _INK, _FAINT, _GRID = "#1f2937", "#6b7280", "#e5e7eb"
 _WIDTH, _ROW, _CHARACTER = 580, 28, 7
+_CURVE_WIDTH = 480  # Two fit side by side in the report.
 _MOST_POINTS, _MOST_DOTS, _LONGEST_LABEL = 400, 40, 34
 
 Points = Sequence[tuple[float, float]]
@@ -28,7 +30,7 @@ def line_chart(series: Series, x_label: str = "step") -> str:
     parts, left, top = [], 64.0, 22
     for index, name in enumerate(lines):
         width = 34 + _CHARACTER * len(_label(name))
-        if left + width > _WIDTH:
+        if left + width > _CURVE_WIDTH:
             left, top = 64, top + 20
         parts += [_line(left, top - 4, left + 14, top - 4, _colour(index), 3), _text(left + 20, top, name, "start")]
         left += width
@@ -37,18 +39,18 @@ def line_chart(series: Series, x_label: str = "step") -> str:
     xs, ys = zip(*(point for points in lines.values() for point in points), strict=True)
     x_ticks = [x for x in _ticks(xs, whole=all(x == int(x) for x in xs)) if min(xs) <= x <= max(xs)] or [xs[0]]
     y_ticks = _ticks(ys)
-    x_at, y_at = _scale(xs, 72, _WIDTH - 28), _scale(y_ticks, bottom, top)
+    x_at, y_at = _scale(xs, 72, _CURVE_WIDTH - 28), _scale(y_ticks, bottom, top)
     for y in y_ticks:
-        parts += [_line(64, y_at(y), _WIDTH - 20, y_at(y)), _text(56, y_at(y) + 4, _number(y), "end", _FAINT)]
+        parts += [_line(64, y_at(y), _CURVE_WIDTH - 20, y_at(y)), _text(56, y_at(y) + 4, _number(y), "end", _FAINT)]
     parts += [_text(x_at(x), bottom + 20, _number(x), colour=_FAINT) for x in x_ticks]
-    parts.append(_text((_WIDTH + 44) / 2, bottom + 40, x_label, colour=_FAINT))
+    parts.append(_text((_CURVE_WIDTH + 44) / 2, bottom + 40, x_label, colour=_FAINT))
     for index, points in enumerate(lines.values()):
         path = " ".join(f"{x_at(x):.1f},{y_at(y):.1f}" for x, y in _thinned(points))
         stroke = f'stroke="{_colour(index)}" stroke-width="2" stroke-linejoin="round"'
         parts.append(f'<polyline points="{path}" fill="none" {stroke}/>')
         if len(points) <= _MOST_DOTS:
             parts += [_dot(x_at(x), y_at(y), _colour(index), 3) for x, y in points]
-    return _image(f"{', '.join(lines)} by {x_label}", parts, bottom + 52)
+    return _image(f"{', '.join(lines)} by {x_label}", parts, bottom + 52, _CURVE_WIDTH)
 
 
 def bar_chart(counts: Mapping[str, int], title: str) -> str:
@@ -78,12 +80,20 @@ def interval_chart(estimates: Estimates, x_label: str, reference: float = 0.0) -
     for x in ticks:
         parts += [_line(x_at(x), 10, x_at(x), bottom), _text(x_at(x), bottom + 16, _number(x), colour=_FAINT)]
     parts.append(_line(x_at(reference), 10, x_at(reference), bottom, _FAINT))
-    parts.append(_text((left + _WIDTH) / 2, bottom + 36, x_label, colour=_FAINT))
+    parts.append(_text(_WIDTH / 2, bottom + 36, x_label, colour=_FAINT))
     for index, (name, (value, bounds)) in enumerate(rows.items()):
         y = 26 + index * _ROW
         parts += [_text(left - 10, y + 4, name, "end"), _line(x_at(bounds[0]), y, x_at(bounds[-1]), y, "#93c5fd", 6)]
         parts.append(_dot(x_at(value), y, _COLOURS[0], 5))
     return _image(x_label, parts, bottom + 48)
+
+
+def sparkline(values: Sequence[float], width: int = 24) -> str:
+    """For a terminal. Each mark is the mean of a stretch, on a scale from the lowest to the highest."""
+    size = math.ceil(len(values) / width)
+    means = [statistics.fmean(values[start : start + size]) for start in range(0, len(values), size)]
+    height = _scale(means, 0, 7)
+    return "".join("▁▂▃▄▅▆▇█"[round(height(mean))] for mean in means)
 
 
 def _is_drawable(value: float | None) -> TypeGuard[float]:
@@ -146,8 +156,8 @@ def _dot(x: float, y: float, colour: str, radius: int) -> str:
     return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}" fill="{colour}"/>'
 
 
-def _image(description: str, parts: list[str], height: int) -> str:
-    size = f'width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}"'
+def _image(description: str, parts: list[str], height: int, width: int = _WIDTH) -> str:
+    size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
         f'<rect width="100%" height="100%" rx="8" fill="white"/>{"".join(parts)}</svg>'

@@ -55,9 +55,10 @@ def _parser() -> _Parser:
     _add_dataset(_group(commands, "dataset", "curate, inspect and register datasets"))
 
     report = _command(commands, "report", "report:report", "one run's figures, or a paired comparison of two")
-    report.add_argument("run", help="a run id, a run folder, or another tool's results")
+    report.add_argument("run", nargs="?", help="a run id, a run folder, or another tool's results; default: the newest")
     report.add_argument("other", nargs="?", help="a second run, compared with the first")
     report.add_argument("--html", nargs="?", const="report.html", metavar="FILE", help="write one self-contained page")
+    report.add_argument("--follow", action="store_true", help="write the page, and keep it current until the run ends")
 
     runs = _group(commands, "runs", "list, show and clean up runs")
     _command(runs, "list", "runs:list_runs", "the runs, oldest first")

@@ -4,72 +4,136 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from blocks.data.results import Results, notices_of, open_results
-from blocks.data.results.comparison import CONFIDENCE, compare_runs
+from blocks.storage.run_folder import RunFolder
 from flows.cli.result import Result
 from flows.cli.terminal import say, show_notices, show_table
-from flows.cli.views import show_comparisons, show_envs
-from rollflow.errors import BadInput
-from rollflow.statistics import summarize
+from flows.cli.views import show_comparisons, show_envs, show_funnel, show_promotion
+from flows.report.figures import Pairing, pair_runs, report_data
+from flows.report.sources import Source, open_sources
+from flows.report.training import main_curves, training_table
+from rollflow.charts import sparkline
+from rollflow.errors import BadInput, Interrupted, Missing
 from rollflow.wording import counted
 
 _FLIPS_SHOWN = 20
 
 
 def report(arguments: argparse.Namespace) -> Result:
-    references = [run for run in (arguments.run, arguments.other) if run is not None]
-    if arguments.html is None:
-        data, written = _data(references, list(map(open_results, references))), None
-    else:
-        data, written = _write_page(references, arguments.html)
+    references = [run for run in (arguments.run, arguments.other) if run is not None] or [_newest_run()]
+    if arguments.html is not None or arguments.follow:
+        return _write_page(references, "report.html" if arguments.html is None else arguments.html, arguments.follow)
+    sources = open_sources(references)
+    pairings = pair_runs(sources)
+    data = report_data(references, sources, pairings)
 
     def show() -> None:
-        if written:
-            say(written)
-        elif "comparison" in data:
-            _show_comparison(data)
+        if len(sources) == 1:
+            _show_run(sources[0], data)
         else:
-            show_envs(data["envs"])
+            _show_both(references, sources, pairings)
         show_notices(data.get("notices", ()))
 
     return Result(data, show)
 
 
-def _write_page(references: list[str], file: str) -> tuple[dict[str, Any], str]:
-    from flows.report.page import write_page
-    from flows.report.sources import open_sources
+def _newest_run() -> str:
+    if not (runs := RunFolder.all()):
+        raise Missing(
+            "There are no runs yet. Make one with `rollflow eval` or `rollflow train`, or name a results file."
+        )
+    return max(runs, key=lambda run: run.record()["started"]).id
 
-    path = Path(file).expanduser().absolute()
+
+def _write_page(references: list[str], file: str, follows: bool) -> Result:
+    from flows.report.follow import follow
+    from flows.report.page import updates_path, write_page
+
+    path, status = Path(file).expanduser().absolute(), 0
     # `report A --html B` must not overwrite the results B.
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise BadInput(
             f"--html takes the file to write, such as report.html, not {file!r}. "
             "To compare two runs, name both before --html."
         )
-    sources = open_sources(references)
-    data = _data(references, [source.results for source in sources])
-    count = write_page(path, sources, data.get("comparison"))
-    wrote = f"Wrote {path}: {counted(count, 'transcript')}, {path.stat().st_size / 1e6:.1f} MB."
-    return data | {"html": str(path)}, wrote
+    try:
+        try:
+            if follows:
+                follow(references, path, lambda: say(f"Following until the run ends. Open {path.as_uri()}"))
+        except KeyboardInterrupt:
+            status = Interrupted.exit_status
+        sources = open_sources(references)
+        pairings = pair_runs(sources)
+        data = report_data(references, sources, pairings) | {"html": str(path)}
+        count = write_page(path, sources, pairings)
+    finally:
+        if follows:  # An open page then loads the last one.
+            updates_path(path).unlink(missing_ok=True)
+
+    def show() -> None:
+        _show_unfinished(sources)
+        say(f"Wrote {path}: {counted(count, 'transcript')}, {path.stat().st_size / 1e6:.1f} MB.")
+        show_notices(data.get("notices", ()))
+
+    return Result(data, show, status)
 
 
-def _data(references: list[str], runs: list[list[Results]]) -> dict[str, Any]:
-    data: dict[str, Any] = {"run": references[0], "envs": _figures(runs[0])}
-    if len(runs) > 1:
-        data |= {"other": {"run": references[1], "envs": _figures(runs[1])}, "comparison": compare_runs(*runs)}
-    if notices := notices_of(results for run in runs for results in run):
-        data["notices"] = notices
-    return data
+def _show_run(source: Source, data: dict[str, Any]) -> None:
+    _show_unfinished([source])
+    if rollouts := data.get("rollouts"):
+        models = ", ".join(dict.fromkeys(filter(None, (figures["model"] for figures in rollouts.values()))))
+        say(f"Rollouts of {models or source.name}", "bold")
+        show_envs(rollouts)
+    if funnel := data.get("curation"):
+        say()
+        show_funnel(funnel)
+    _show_training([source])
+    if held_out := data.get("held_out"):
+        say("\nThe trained model, on held-out tasks", "bold")
+        show_envs(held_out)
+    if promotion := data.get("promotion"):
+        say()
+        show_promotion(promotion)
+    if not (data["envs"] or source.curves or funnel):
+        say("It has no scores and no training steps" + (" yet." if source.status == "running" else "."))
 
 
-def _figures(run: list[Results]) -> dict[str, Any]:
-    return {results.env: summarize(results.outcomes()) | {"model": results.model} for results in run}
+def _show_unfinished(sources: list[Source]) -> None:
+    for source in (source for source in sources if source.status != "done"):
+        stages = ", ".join(title for title, state in source.progress.get("stages", ()) if state == "running")
+        state = {"running": "is running", "failed": "failed"}.get(source.status, f"was {source.status}")
+        say(f"Run {source.id} {state}{stages and f' in {stages}'}.", "bold yellow")
+        for failure in source.summary.get("failures", ()) if source.status == "failed" else ():
+            say(failure)
 
 
-def _show_comparison(data: dict[str, Any]) -> None:
-    comparison, envs = data["comparison"], data["comparison"]["envs"]
-    say(f"A is {data['run']}, and B is {data['other']['run']}.\n")
-    show_comparisons(envs | ({"(all)": comparison} if len(envs) > 1 else {}), ("A", "B"), CONFIDENCE)
+def _show_training(sources: list[Source]) -> None:
+    header, rows = training_table(sources)
+    if rows:
+        say()
+        show_table(header, rows)
+    lines = [(name, line) for chart in main_curves(sources) for name, line in chart.items()]
+    if lines:
+        say()
+        show_table(
+            ["curve", "last step", "first", "", "last"],
+            [[name, line[-1][0], line[0][1], sparkline([y for _, y in line]), line[-1][1]] for name, line in lines],
+        )
+
+
+def _show_both(references: list[str], sources: list[Source], pairings: list[Pairing]) -> None:
+    say("A is {}, and B is {}.".format(*references))
+    _show_unfinished(sources)
+    _show_training(sources)
+    for pairing in pairings:
+        say(f"\n{pairing.title}", "bold")
+        _show_comparison(pairing.comparison)
+    if not pairings:
+        say("\nThe runs have no scores to pair. Losses are comparable only on the same rows.")
+
+
+def _show_comparison(comparison: dict[str, Any]) -> None:
+    envs = comparison["envs"]
+    show_comparisons(envs | ({"(all)": comparison} if len(envs) > 1 else {}), ("A", "B"), comparison["confidence"])
     if comparison["unmatched"]:
         say(f"In one run only, and left out: {', '.join(comparison['unmatched'])}.")
     for name, result in envs.items():

@@ -80,6 +80,7 @@ def _content(transcript: Transcript) -> dict[str, Any]:
     extras = {"Tools": episode.toolsets, "Episode artifacts": episode.artifacts}
     return {
         "error": (outcome and outcome.error) or episode.error,
+        "reason": outcome and outcome.reason,
         "facts": [[name, _as_text(value)] for name, value in details.items() if value is not None],
         "messages": [_message(message) for message in episode.messages or _prompt(transcript)],
         "steps": [

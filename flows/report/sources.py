@@ -1,13 +1,15 @@
-"""Finds every transcript of a run: its rollouts, the gate's two sides, and the episodes of training."""
+"""What a run has stored so far: its rollouts, the gate's two sides, and the curves and episodes of training."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from blocks.data.results import Results, find_run_folder, open_results
-from blocks.data.results.stored import StoredResults, training_episodes
+from blocks.data.results.stored import read_curve, scored_under, training_episodes
 from blocks.storage.run_folder import RunFolder, read_episodes, read_tasks
+from rollflow.errors import BadInput
 from rollflow.records import Episode, Outcome, Task
 
 GATE_SIDES = ("incumbent", "candidate")
@@ -28,11 +30,21 @@ TranscriptSet = tuple[str, Iterable[Transcript]]
 
 
 @dataclass
+class Scored:
+    """A set of transcripts that have scores. It has no `envs` until the run gets that far."""
+
+    name: str
+    envs: list[Results]
+    is_held_out: bool = False
+
+
+@dataclass
 class Source:
     """One side of a report."""
 
     results: list[Results]
     folder: RunFolder | None = None
+    status: str = "done"
     prefix: str = field(default="", init=False)
     """Tells the two runs of a comparison apart."""
 
@@ -40,23 +52,80 @@ class Source:
     def name(self) -> str:
         return self.folder.record()["name"] if self.folder else self.results[0].run
 
+    @property
+    def id(self) -> str:
+        return self.folder.id if self.folder else self.name
+
+    @cached_property
+    def progress(self) -> dict[str, Any]:
+        return self.folder.progress() if self.folder and self.status != "done" else {}
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """So far, if the run has not ended."""
+        try:
+            return (self.folder and self.folder.summary()) or self.progress.get("summary", {})
+        except BadInput as damage:  # The scores can be read without it.
+            return {"notices": [str(damage)]}
+
+    @cached_property
+    def curves(self) -> dict[str, list[dict[str, Any]]]:
+        """By folder: `training`, a warm start's `sft`, and the same for each earlier round and each trial."""
+        if self.folder is None:
+            return {}
+        paths = sorted(self.folder.path.rglob("curve.jsonl"), key=lambda path: (len(str(path)), path))
+        return {path.parent.relative_to(self.folder.path).as_posix(): read_curve(path) for path in paths}
+
+    @cached_property
+    def rollouts(self) -> Scored:
+        """Of the latest round that has any."""
+        earlier = (Scored(f"{stem}rollouts", self._scored(path)) for stem, path in self._rounds()[:0:-1])
+        own = Scored(f"{self.prefix}rollouts", self.results)
+        return own if own.envs else next((scored for scored in earlier if scored.envs), own)
+
+    @cached_property
+    def gate_sides(self) -> dict[str, tuple[Scored, Scored]]:
+        """The incumbent and the candidate of each round that has scored its candidate. The latest is first."""
+
+        def side(stem: str, path: Path, name: str) -> Scored:
+            return Scored(f"{stem}gate {name}", self._scored(path / "gate" / name), is_held_out=True)
+
+        rounds = self._rounds()[:1] + self._rounds()[:0:-1]
+        gates = {f"{stem}gate": (side(stem, path, "incumbent"), side(stem, path, "candidate")) for stem, path in rounds}
+        return {name: sides for name, sides in gates.items() if sides[1].envs}
+
+    @property
+    def held_out(self) -> Scored | None:
+        """The trained model's results at the gate."""
+        return next((candidate for _, candidate in self.gate_sides.values()), None)
+
+    def gates(self) -> Iterator[tuple[str, list[tuple[Results, Results]]]]:
+        """For each round: the stem of its sets' names, and each environment's two sides."""
+        for name, (before, after) in self.gate_sides.items():
+            yield name, [(a, b) for a in before.envs for b in after.envs if a.env == b.env]
+
     def sets(self) -> Iterator[TranscriptSet]:
         if self.folder is None:
             yield from self._other_tools_sets()
             return
+        self.folder.check_lengths()
         for stem, path in self._rounds():
-            yield f"{stem}rollouts", self._with_tasks(_stored(path), "tasks")
+            yield f"{stem}rollouts", self._with_tasks(self._stored(path), "tasks")
             sampled = training_episodes(path / "training" / "episodes.jsonl")
             trained = (Transcript(env, episode, outcome, step) for step, env, outcome, episode in sampled)
             yield f"{stem}training", self._with_tasks(trained, "tasks")
             for side in GATE_SIDES:
-                yield f"{stem}gate {side}", self._with_tasks(_stored(path / "gate" / side), "held_out")
+                yield f"{stem}gate {side}", self._with_tasks(self._stored(path / "gate" / side), "held_out")
 
-    def gates(self) -> Iterator[tuple[str, list[tuple[Results, Results]]]]:
-        """For each round: the stem of its sets' names, and each environment's two sides."""
-        for stem, path in self._rounds():
-            before, after = (_scored(path / "gate" / side) for side in GATE_SIDES)
-            yield f"{stem}gate", [(before[env], after[env]) for env in before if env in after]
+    def _scored(self, root: Path) -> list[Results]:
+        return scored_under(self.folder, root) if self.folder else []
+
+    def _stored(self, root: Path) -> Iterator[Transcript]:
+        scored = self._scored(root)
+        yield from _attempts(scored)
+        for path in sorted(root.glob("envs/*/episodes.jsonl")):
+            if all(results.env != path.parent.name for results in scored):
+                yield from (Transcript(path.parent.name, episode, None) for episode in read_episodes(path))
 
     def _rounds(self) -> list[tuple[str, Path]]:
         """The last round first."""
@@ -86,11 +155,10 @@ def open_sources(references: list[str]) -> list[Source]:
     sources = []
     for reference in references:
         folder = find_run_folder(reference)
-        if folder:
-            folder.check_lengths()
-        # A run that only trained, or failed early, has a page but nothing to compare.
-        is_bare = folder is not None and not folder.record().get("envs") and len(references) == 1
-        sources.append(Source([] if is_bare else open_results(reference), folder))
+        # Read first: whatever is read after "done" is complete.
+        status = folder.status() if folder else "done"
+        has_rollouts = folder is None or (folder.record().get("envs") and not folder.is_elsewhere)
+        sources.append(Source(open_results(reference) if has_rollouts else [], folder, status))
     if len(sources) == 2:
         sources[0].prefix, sources[1].prefix = "A ", "B "
     return sources
@@ -101,18 +169,3 @@ def _attempts(envs: Iterable[Results], agent: str | None = None) -> Iterator[Tra
         for attempt in results.attempts(agent):
             if agent is None or agent in attempt.trajectories:
                 yield Transcript(results.env, attempt.load(), attempt.outcome)
-
-
-def _scored(root: Path) -> dict[str, Results]:
-    return {
-        scores.parent.name: StoredResults("", scores.parent.name, "", scores.with_name("episodes.jsonl"), scores)
-        for scores in sorted(root.glob("envs/*/scores.jsonl"))
-    }
-
-
-def _stored(root: Path) -> Iterator[Transcript]:
-    scored = _scored(root)
-    yield from _attempts(scored.values())
-    for path in sorted(root.glob("envs/*/episodes.jsonl")):
-        if path.parent.name not in scored:
-            yield from (Transcript(path.parent.name, episode, None) for episode in read_episodes(path))

@@ -6,7 +6,6 @@ from typing import Any
 import polars as pl
 
 from blocks.data.results.base import Results
-from rollflow.errors import BadInput
 from rollflow.statistics import compare, pair_tasks, pool
 
 CONFIDENCE = 0.95
@@ -19,7 +18,8 @@ def match_envs(first: list[Results], second: list[Results]) -> list[tuple[Result
     return [(a, b) for a in first for b in second if a.env == b.env]
 
 
-def compare_runs(first: list[Results], second: list[Results]) -> dict[str, Any]:
+def compare_runs(first: list[Results], second: list[Results]) -> dict[str, Any] | None:
+    """None when they share no scored task."""
     matched = match_envs(first, second)
     envs, frames = {}, []
     for before, after in matched:
@@ -30,11 +30,7 @@ def compare_runs(first: list[Results], second: list[Results]) -> dict[str, Any]:
         flips = [flip | {"prompt": prompts.get(flip["task_id"])} for flip in flips]
         envs[before.env] = asdict(compare(pairs, CONFIDENCE)) | {"flipped": flips}
     if not any(result["tasks"] for result in envs.values()):
-        names = [", ".join(results.env for results in run) for run in (first, second)]
-        raise BadInput(
-            f"The runs share no scored task: one has {names[0]} and the other {names[1]}. "
-            "Compare runs on the same tasks, with the same environment names."
-        )
+        return None
     paired = {id(results) for pair in matched for results in pair}
     unmatched = [results.env for results in (*first, *second) if id(results) not in paired]
     return asdict(compare(pool(frames), CONFIDENCE)) | {

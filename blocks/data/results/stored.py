@@ -42,8 +42,8 @@ def open_run_folder(folder: RunFolder) -> list[Results]:
     record = folder.record()
     if not record.get("envs"):
         raise Missing(
-            f"Run {folder.id} has no scored rollouts (its status is {record.get('status')}). "
-            "`rollflow runs list` shows the other runs."
+            f"Run {folder.id} has no scored rollouts (its status is {record.get('status')}), and held-out results "
+            f"do not count here. `rollflow report {folder.id}` shows what it has, and `rollflow eval` makes rollouts."
         )
     found: list[Results] = []
     for env, about in record["envs"].items():
@@ -55,6 +55,22 @@ def open_run_folder(folder: RunFolder) -> list[Results]:
         dataset = about.get("dataset") or env
         found.append(StoredResults(folder.id, env, dataset, episodes, scores, model=about.get("model")))
     return found
+
+
+def scored_under(folder: RunFolder, root: Path) -> list[Results]:
+    """The environments in a part of the run's folder, such as a round or one side of the gate."""
+    found: list[Results] = []
+    lengths = folder.record().get("lines", {})
+    for scores in sorted(root.glob("envs/*/scores.jsonl")):
+        if (length := lengths.get(scores.relative_to(folder.path).as_posix())) is not None:
+            check_length(scores, length)
+        found.append(StoredResults(folder.id, scores.parent.name, "", scores.with_name("episodes.jsonl"), scores))
+    return found
+
+
+def read_curve(path: Path) -> list[dict[str, Any]]:
+    """Without a last line that is still being written."""
+    return [_parse(path, number, line, dict) for number, line in _lines(path) if line.endswith(b"\n")]
 
 
 def training_episodes(path: Path) -> Iterator[tuple[int, str, Outcome, Episode]]:

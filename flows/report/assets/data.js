@@ -49,9 +49,9 @@ async function search(rows, pattern, carryOn) {
   let done = 0;
   for (const inBlock of Map.groupBy(rows, (row) => row.block).values()) {
     for (const row of inBlock) {
-      const { messages, error, facts, extras } = await contentOf(row);
+      const { messages, error, reason, facts, extras } = await contentOf(row);
       const texts = messages.flatMap((message) => [message.text, message.thinking, ...(message.calls ?? []).flat()]);
-      texts.push(row.task, error, ...extras.map(([, text]) => text), facts.find(([name]) => name === "expected")?.[1]);
+      texts.push(row.task, error, reason, ...extras.map(([, text]) => text), facts.find(([name]) => name === "expected")?.[1]);
       if (texts.some((text) => text && pattern.test(text))) found.add(row);
     }
     if (!carryOn((done += inBlock.length) / rows.length)) return null;

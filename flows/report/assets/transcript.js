@@ -55,6 +55,13 @@ async function transcriptView(row, pattern, ...belowFacts) {
     element("dl", "", facts.map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value)))),
     ...belowFacts,
     content.error && element("p", "alert text", highlighted(content.error, pattern)),
+    content.reason &&
+      element(
+        "div",
+        "reason",
+        element("div", "role", "evaluator"),
+        element("div", content.error ? "text code" : "text", highlighted(content.reason, pattern)),
+      ),
     stepViews(content, pattern),
     content.extras.map(([name, text]) =>
       folded("extra", name, () => element("div", "text code", highlighted(text, pattern)), Boolean(pattern?.test(text))),

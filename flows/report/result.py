@@ -1,0 +1,247 @@
+"""What the page opens on: the verdict, before and after, and the curves."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from blocks.data.results import Results
+from blocks.data.results.comparison import flipped_tasks, match_envs
+from flows.report.figures import Pairing, leak_notices
+from flows.report.sources import Source
+from flows.report.training import main_curves, training_table
+from rollflow import markdown
+from rollflow.charts import interval_chart, line_chart
+from rollflow.markdown import escape, figure
+from rollflow.secrets import redact
+from rollflow.statistics import mean_interval, pair_tasks, summarize
+from rollflow.wording import counted
+
+_SHOWN, _LONGEST_TEXT = 3, 240
+_UNFINISHED = {
+    "running": ("Running", "running"),
+    "interrupted": ("Interrupted", "warn"),
+    "failed": ("Failed", "bad"),
+    "killed": ("Killed before it ended", "bad"),
+}
+Tile = tuple[str, str, str]
+"""A label, a figure, and what the figure is."""
+
+
+@dataclass
+class Section:
+    title: str
+    markdown: str
+    heading: str = ""
+    """An artifact has its own."""
+    tone: str = ""
+    tiles: Sequence[Tile] = ()
+    progress: Mapping[str, Any] = field(default_factory=dict)
+
+
+def result_of(source: Source) -> Section:
+    summary, (heading, tone) = source.summary, _verdict(source)
+    decision, nightly = summary.get("promotion", {}), summary.get("nightly", {})
+    header, trainings = training_table([source])
+    body = markdown.document(
+        *map(_failure, summary.get("failures", ())),
+        "It is on another machine, and its files arrive when it ends." if _is_elsewhere(source) else "",
+        escape(decision.get("reason") or nightly.get("reason", "")),
+        "\n".join(map(line_chart, main_curves([source]))),
+        _changes(decision, ("before", "after")) if len(decision.get("envs", ())) > 1 else "",
+        _examples(next((envs for _, envs in source.gates()), []), ("before", "after")),
+        *_held_out(source),
+        _sweep(summary.get("sweep", {})),
+        _titled("Training", trainings and markdown.table(header, trainings)),
+        *_rollouts(source.rollouts.envs),
+        _titled("Notices", markdown.bullets([*summary.get("notices", ()), *leak_notices(source)])),
+    )
+    return Section(f"{source.prefix}result", body, heading, tone, _tiles(source), source.progress)
+
+
+def comparison_of(sources: list[Source], pairing: Pairing) -> Section:
+    comparison = pairing.comparison
+    low, high = comparison["interval"] or (0, 0)
+    heading, tone = ("B is better than A", "good") if low > 0 else ("B is worse than A", "bad")
+    if low <= 0 <= high:
+        heading, tone = "No clear difference between A and B", ""
+    flips = Counter(flip["change"] for result in comparison["envs"].values() for flip in result["flipped"])
+    left_out = [f"{env} is in one run only, and is left out." for env in comparison["unmatched"]]
+    if unpaired := comparison["unpaired"]:
+        left_out.append(f"{counted(unpaired, 'task is', 'tasks are')} scored in one run only, and left out.")
+    body = markdown.document(
+        f"This pairs {pairing.title}. Each figure is over the tasks that both scored. From A to B, "
+        f"{counted(flips['broken'], 'task is', 'tasks are')} broken and {flips['fixed']} fixed.",
+        markdown.bullets(left_out),
+        _changes(comparison, ("A", "B")) if len(comparison["envs"]) > 1 else "",
+        _examples(match_envs(pairing.sides[0].envs, pairing.sides[1].envs), ("A", "B")),
+    )
+    tiles = _paired_tiles(comparison, [(source.prefix, source.id) for source in sources])
+    return Section("held-out comparison" if pairing.is_held_out else "comparison", body, heading, tone, tiles)
+
+
+def training_of(sources: list[Source], is_paired: bool) -> Section:
+    header, rows = training_table(sources)
+    body = markdown.document(
+        "" if is_paired else "The runs have no scores to pair. Losses are comparable only on the same rows.",
+        "\n".join(map(line_chart, main_curves(sources))),
+        markdown.table(header, rows) if rows else "",
+    )
+    return Section("training", body, "Training of A and B")
+
+
+def _verdict(source: Source) -> tuple[str, str]:
+    """The heading and its tone."""
+    decision, nightly = source.summary.get("promotion"), source.summary.get("nightly")
+    if source.status in _UNFINISHED:
+        return _UNFINISHED[source.status]
+    if decision and decision["promoted"]:
+        return f"Promoted: {decision['name']} version {decision['version']}", "good"
+    if decision:
+        return ("Not promoted", "warn") if "envs" in decision else ("Trained, but not evaluated", "")
+    if nightly:
+        return ("A regression", "bad") if nightly["regressed"] else ("No regression", "good")
+    return f"Results of {_models(source.rollouts.envs) or source.name}", ""
+
+
+def _tiles(source: Source) -> list[Tile]:
+    if (decision := source.summary.get("promotion", {})).get("envs"):
+        return _paired_tiles(decision, [("Before", decision["incumbent"]), ("After", "the trained model")])
+    if charts := main_curves([source]):
+        return [
+            (name, f"{figure(line[0][1])} → {figure(line[-1][1])}", f"at step {line[0][0]} and at step {line[-1][0]}")
+            for name, line in list(charts[-1].items())[:4]
+            if len(line) > 1
+        ]
+    estimates = ((results.env, *_estimate(results)) for results in source.rollouts.envs)
+    return [
+        (env, figure(figures["mean_reward"]), f"mean reward; 95% interval {markdown.interval(interval)}")
+        for env, figures, interval in estimates
+    ]
+
+
+def _paired_tiles(result: Mapping[str, Any], sides: list[tuple[str, str]]) -> list[Tile]:
+    means = zip(sides, (result["baseline"], result["candidate"]), strict=True)
+    interval = f"{markdown.interval_name(result['confidence'])} {markdown.interval(result['interval'], signed=True)}"
+    return [
+        *((label, figure(mean), f"mean reward of {who}") for (label, who), mean in means),
+        ("Change", _signed(result["delta"]), f"{interval}, on {counted(result['tasks'], 'task')}"),
+    ]
+
+
+def _changes(result: Mapping[str, Any], sides: tuple[str, str]) -> str:
+    results, interval = result["envs"] | {"(all)": result}, markdown.interval_name(result["confidence"])
+    rows = [
+        [
+            env,
+            r["tasks"],
+            r["baseline"],
+            r["candidate"],
+            _signed(r["delta"]),
+            markdown.interval(r["interval"], signed=True),
+        ]
+        for env, r in results.items()
+    ]
+    changes = {env: (r["delta"], r["interval"]) for env, r in results.items()}
+    return markdown.document(
+        markdown.table(["environment", "tasks", *sides, "change", f"{interval} of the change"], rows),
+        interval_chart(changes, f"change in mean reward, with its {interval}"),
+    )
+
+
+def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> str:
+    """A few flipped tasks. If any was broken, one of them is."""
+    flips = [
+        (flip["change"], flip["task_id"], pair)
+        for pair in envs
+        for flip in flipped_tasks(pair_tasks(pair[0].outcomes(), pair[1].outcomes()))
+    ]
+    fixed, broken = ([flip for flip in flips if flip[0] == change] for change in ("fixed", "broken"))
+    rows = []
+    for change, task, (a, b) in [*fixed[: _SHOWN - bool(broken)], *broken][:_SHOWN]:
+        texts = (
+            a.prompts([task]).get(task, task),
+            _reply(a, task, change == "broken"),
+            _reply(b, task, change == "fixed"),
+        )
+        rows.append([change, *map(_shortened, texts)])
+    title = f"Replies to {len(rows)} of the {counted(len(flips), 'flipped task')}"
+    return _titled(title, rows and markdown.table(["", "task", *sides], rows))
+
+
+def _reply(results: Results, task: str, has_passed: bool) -> str:
+    scored = (a for a in results.attempts() if a.outcome.task_id == task and a.outcome.reward is not None)
+    return next((a.load().answer for a in scored if a.outcome.is_correct == has_passed), "")
+
+
+def _held_out(source: Source) -> Iterator[str]:
+    for name, (before, after) in list(source.gate_sides.items())[:1]:
+        sides = [(f"{r.env}, {when}", r) for when, side in (("before", before), ("after", after)) for r in side.envs]
+        sides.sort(key=lambda side: side[1].env)
+        round = name.removeprefix(source.prefix).removesuffix("gate").strip()
+        yield _titled(f"Held-out tasks{round and f' in {round}'}", _scores(sides))
+        yield _reasons("Why the trained model failed", after.envs)
+
+
+def _rollouts(envs: list[Results]) -> Iterator[str]:
+    if envs:
+        models = _models(envs)
+        yield _titled(f"Rollouts{models and f' of {escape(models)}'}", _scores([(r.env, r) for r in envs]))
+        yield _reasons("Why rollouts failed", envs)
+
+
+def _scores(named: list[tuple[str, Results]]) -> str:
+    estimates = [(name, *_estimate(results)) for name, results in named]
+    counts = ["tasks", *(key for key in ("truncated", "refused", "errors") if any(f.get(key) for _, f, _ in estimates))]
+    signals = list(dict.fromkeys(signal for _, f, _ in estimates for signal in f.get("signals", ())))
+    rows = [
+        [
+            *(name, f["mean_reward"], markdown.interval(interval), f"{f['correct']} of {f['rollouts'] - f['errors']}"),
+            *(f.get(key, 0) for key in counts),
+            *map(f.get("signals", {}).get, signals),
+        ]
+        for name, f, interval in estimates
+    ]
+    return markdown.table(["environment", "mean reward", "95% interval", "passed", *counts, *signals], rows)
+
+
+def _estimate(results: Results) -> tuple[dict[str, Any], tuple[float, float] | None]:
+    outcomes = list(results.outcomes())
+    return summarize(outcomes), mean_interval(outcomes)
+
+
+def _reasons(title: str, envs: list[Results]) -> str:
+    failed = (o for results in envs for o in results.outcomes() if o.reward is not None and not o.is_correct)
+    reasons = Counter(outcome.reason for outcome in failed if outcome.reason)
+    rows = [(count, _shortened(reason)) for reason, count in reasons.most_common(5)]
+    header = "the evaluator's reason" + (f" (the commonest of {len(reasons):,})" if len(reasons) > len(rows) else "")
+    return _titled(title, rows and markdown.table(["attempts", header], rows))
+
+
+def _sweep(sweep: Mapping[str, Any]) -> str:
+    return ""
+
+
+def _failure(text: str) -> str:
+    return markdown.fence(text) if "\n" in text else escape(text)
+
+
+def _is_elsewhere(source: Source) -> bool:
+    return source.folder is not None and source.folder.is_elsewhere
+
+
+def _models(envs: list[Results]) -> str:
+    return ", ".join(dict.fromkeys(results.model for results in envs if results.model))
+
+
+def _titled(title: str, block: str | list[Any]) -> str:
+    return f"## {title}\n\n{block}" if block else ""
+
+
+def _shortened(text: str) -> str:
+    text = redact(text)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
+
+
+def _signed(change: float | None) -> str:
+    return "–" if change is None else f"{change:+.3f}"

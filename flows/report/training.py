@@ -1,0 +1,48 @@
+"""The figures and curves of training, for one run or two."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from flows.report.sources import Source
+
+Curve = list[tuple[int, float]]
+
+_FIGURES = {
+    "steps": "steps",
+    "trained_tokens": "trained tokens",
+    "final_loss": "final loss",
+    "val_loss": "validation loss",
+    "first_reward": "reward in the first step",
+    "last_reward": "reward in the last step",
+    "best_step": "step picked by validation",
+    "val_reward": "validation reward",
+}
+
+
+def training_table(sources: list[Source]) -> tuple[list[str], list[list[Any]]]:
+    """The header, and a row for each training that has ended."""
+    trainings = [(s.prefix, s.summary[part]) for s in sources for part in ("sft", "training") if part in s.summary]
+    keys = [key for key in _FIGURES if any(key in figures for _, figures in trainings)]
+    rows = [[prefix + figures["method"].upper(), *map(figures.get, keys)] for prefix, figures in trainings]
+    return ["training", *map(_FIGURES.get, keys, keys)], rows
+
+
+def main_curves(sources: list[Source]) -> list[dict[str, Curve]]:
+    """For each chart, its named lines. Reinforcement learning is told by its reward, and the rest by its loss."""
+    charts: dict[tuple[str, str], dict[str, Curve]] = defaultdict(dict)
+    for source in sources:
+        for folder, points in source.curves.items():
+            place, _, part = folder.rpartition("/")
+            place = place.replace("rounds/", "round ").replace("trials/", "trial ").replace("/", " ")
+            figure = "reward" if any("reward" in point or "val_reward" in point for point in points) else "loss"
+            for name, line in _lines(points, figure):
+                words = (source.prefix.strip(), place, "warm-up" if part == "sft" else "", name)
+                charts[part, figure][" ".join(filter(None, words))] = line
+    return [charts[key] for key in sorted(charts)]
+
+
+def _lines(points: list[dict[str, Any]], figure: str) -> Iterator[tuple[str, Curve]]:
+    for name, key in ((figure, figure), (f"validation {figure}", f"val_{figure}")):
+        if line := [(point["step"], point[key]) for point in points if point.get(key) is not None]:
+            yield name, line
