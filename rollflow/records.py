@@ -192,10 +192,13 @@ class Score:
     reward: float
     is_correct: bool | None = None
     signals: dict[str, float] = field(default_factory=dict)
+    reason: str | None = None
+    """Why, in words. It is shown beside the transcript, and changes no figure."""
 
     def __post_init__(self) -> None:
         self.reward = float(self.reward)
         self.is_correct = self.reward >= 1 if self.is_correct is None else as_truth(self.is_correct)
+        self.reason = None if self.reason is None else str(self.reason).strip() or None
 
 
 def as_truth(value: Any) -> bool:
@@ -221,6 +224,8 @@ class Outcome:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     refused: bool = False
+    reason: str | None = None
+    """The evaluators' words, or the traceback of one that raised."""
 
 
 @dataclass
