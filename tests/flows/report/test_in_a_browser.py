@@ -2,20 +2,24 @@
 
 import io
 import json
+import subprocess
+import sys
 import threading
-from contextlib import chdir, redirect_stdout
+from contextlib import ExitStack, chdir, redirect_stdout
 
 import httpx
 import pytest
 
+from blocks.files import locked, write_json
 from blocks.storage.run_folder import RunFolder
 from flows.cli.main import run_command
 from rollflow.messages import normalize
 from rollflow.records import Episode
 from tests.support.browser import CHROMIUM, open_tab, prefect_ui
-from tests.support.curation import assistant, call, jsonl, rollflow_run, transcript, user
+from tests.support.curation import assistant, call, episode, jsonl, rollflow_run, transcript, user
 from tests.support.endpoint import Endpoint, Raw, question
 from tests.support.files import number_asked, write, write_lines
+from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.outside, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")]
 
@@ -247,3 +251,45 @@ def test_every_step_of_a_rewritten_history_is_shown(cli, tmp_path):
         expect(tab.page.locator(".call .text")).to_have_text('look {"at": 1}')
         tab.page.click(".kept summary")
         expect(tab.page.locator(".kept .text")).to_have_text(["asked"])
+
+
+def test_a_followed_page_keeps_itself_current_and_the_readers_place(tmp_path):
+    from playwright.sync_api import expect
+
+    run = RunFolder(rollflow_run(tmp_path / "run", [episode(str(n), f"reply {n}\n" * 200) for n in range(3)]))
+    run.update(name="run", command="train", status="running")
+    write(run.path / "artifacts/05-late.md", "line\n\n" * 200)
+    path = tmp_path / "a #1.html"
+    argv = [sys.executable, "-c", "from flows.cli.main import main; main()", "report", run.path, "--html", path]
+    with ExitStack() as alive, open_tab(tmp_path.as_uri()) as tab:
+        alive.enter_context(locked(run.liveness_lock))
+        follower, page = subprocess.Popen([*argv, "--follow"]), tab.page
+        eventually(lambda: path.exists() or follower.poll() is not None, "the page is written")
+        copy = write(tmp_path / "sent/copy.html", path.read_text())
+        page.goto(path.as_uri())
+        page.evaluate("window.same = true; sections.scrollTop = 1500")
+        late = page.locator("section").last
+        place = late.bounding_box()["y"]
+
+        bars = [{"label": HOSTILE[1], "done": 2, "total": 9, "note": ""}]
+        write(run.path / "training/curve.jsonl", '{"step": 1, "loss": 2.5}\n{"step": 2, "loss": 1.5}\n')
+        write(run.path / "artifacts/01-early.md", "line\n\n" * 20)
+        write_json(run.path / "progress.json", {"format": 1, "stages": [["train", "running"]], "bars": bars})
+        expect(page.locator(".bar")).to_contain_text(f"{HOSTILE[1]} 2 of 9")
+        expect(page.locator(".tiles")).to_contain_text("2.500 → 1.500")
+        assert page.evaluate("window.same") and late.bounding_box()["y"] == pytest.approx(place, abs=1)
+
+        page.click("#tab-transcripts")
+        page.keyboard.press("j")
+        expect(page.locator("#detail")).to_contain_text("reply 1")
+        page.evaluate("detail.scrollTop = 700")
+        assert tab.errors == []
+        run.update(status="done")
+        assert follower.wait(120) == 0
+        page.wait_for_function("!window.same && detail.scrollTop === 700")
+        expect(page.locator("#detail")).to_contain_text("reply 1")
+        expect(page.locator("#following")).to_be_hidden()
+
+        page.goto(copy.as_uri())
+        expect(page.locator("#following")).to_have_text("No longer updated")
+        assert page.evaluate("window.ran") is None

@@ -1,11 +1,8 @@
 """What the page holds. test_in_a_browser.py checks what it does."""
 
-import base64
-import gzip
 import json
 import re
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -16,19 +13,7 @@ from rollflow.charts import line_chart
 from rollflow.records import Outcome
 from tests.support.curation import assistant, episode, jsonl, rllm_episode, rllm_run, rollflow_run, transcript, user
 from tests.support.files import write
-
-
-class Page:
-    def __init__(self, path="report.html"):
-        self.html = Path(path).read_text()
-        packed = re.findall(r'<script type="application/gzip" id="(.*?)">(.*?)</script>', self.html)
-        self.data = {name: json.loads(gzip.decompress(base64.b64decode(text))) for name, text in packed}
-        self.rows, self.flips = self.data["index"]["rows"], self.data["index"]["flips"]
-        self.sets = Counter(row[0] for row in self.rows)
-        self.sections = re.findall(r'<p class="stage">(.*?)</p>', self.html)
-
-    def content(self, row):
-        return self.data[f"block-{row[1]}"][row[2]]
+from tests.support.page import Page
 
 
 @pytest.fixture
@@ -66,9 +51,9 @@ def test_artifacts_keep_their_order_and_only_charts_become_images(cli, run):
     write(run / "artifacts/notes.md", "not a stage's")
     cli("report", run, "--html", "out/page.html")
     page = Page("out/page.html")
-    assert page.sections == ["summary", "train round 2", "promote"]
+    assert page.sections == ["result", "train round 2", "promote"]
     assert "&lt;img src=a&gt; ![b](b.png) [c](c.html) &lt;script&gt;d" in page.html
-    assert re.findall(r'<img src="(.*?),', page.html) == ["data:image/svg+xml;base64"] * 2
+    assert re.findall(r'<img src="(.*?),', page.html) == ["data:image/svg+xml;base64"]
 
 
 def test_a_run_without_scores_has_a_page(cli, run):
@@ -77,7 +62,7 @@ def test_a_run_without_scores_has_a_page(cli, run):
     write_json(run / "summary.json", {"failures": ["train: out of memory"]})
     assert cli("report", run, "--html", "--json").json["html"] == str(Path("report.html").absolute())
     assert "out of memory" in Page().html
-    assert "no scored rollouts" in cli("report", run, run, "--html", status=3).err
+    assert "no scores to pair" in cli("report", run, run, "--html", status=3).err
 
 
 def test_two_files_of_another_tool_are_paired_across_blocks(cli, tmp_path):
