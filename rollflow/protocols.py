@@ -75,7 +75,7 @@ class Agent(Protocol):
 class Evaluator(Protocol):
     """`evaluate` may be async, or the evaluator may be a bare function.
 
-    It gives a bool, a number, a Score, or a dict or object with `reward`, `is_correct` and `signals`.
+    It gives a bool, a number, a Score, or a dict or object with `reward`, `is_correct`, `signals` and `reason`.
     """
 
     def evaluate(self, task: Task, episode: Episode) -> Any: ...

@@ -1,3 +1,12 @@
+from rollflow.secrets import redact
+
+
 def counted(count: int, one: str, many: str | None = None) -> str:
     """As in "1 row" and "1,200 rows". `many` is for what does not just take an s, such as "rows are"."""
     return f"{count:,} {one if count == 1 else many or f'{one}s'}"
+
+
+def excerpt(text: str, limit: int = 80) -> str:
+    """One line, without the middle of a long text. Secrets are masked first: cut, they would not be recognised."""
+    line = " ".join(redact(text).split())
+    return line if len(line) <= limit else f"{line[: limit // 2]} … {line[-(limit // 2) :]}"

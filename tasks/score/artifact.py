@@ -73,10 +73,13 @@ def _section(heading: str, examples: Iterable[Example]) -> str:
         verdict = "Error" if outcome.reward is None else f"Reward {markdown.figure(outcome.reward)}"
         details = [
             outcome.error or (task.answer is not None and f"expected {task.answer}"),
+            outcome.reward is not None and outcome.reason,
             episode.truncated and f"truncated ({episode.ending})",
             episode.refused and f"refused ({episode.ending})",
             f"task {task.id}, attempt {outcome.attempt}",
         ]
         blocks.append(" · ".join([f"**{verdict}**", *(markdown.escape(detail, 300) for detail in details if detail)]))
         blocks.append(markdown.conversation(episode.transcript or task.messages))
+        if outcome.error and outcome.reason:
+            blocks.append(markdown.fence(outcome.reason))
     return "\n\n".join(blocks)

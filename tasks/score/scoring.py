@@ -10,8 +10,10 @@ from blocks.envs.plugins.loading import describe
 from blocks.event_loop import call_user_code
 from blocks.inference.base import Policy, Unreachable
 from rollflow.errors import Missing, RollflowError
+from rollflow.messages import text_of
 from rollflow.records import Episode, Outcome, Score, Task
 from rollflow.secrets import redact
+from rollflow.wording import excerpt
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Failure:
     message: str
     is_crash: bool = False
     """Whether the model's reply may be the cause, unlike an outage or a fault in the task."""
+    trace: str | None = None
 
 
 async def evaluate(evaluator: LoadedEvaluator, judge: Policy | None, task: Task, episode: Episode) -> Score | Failure:
@@ -32,13 +35,21 @@ async def evaluate(evaluator: LoadedEvaluator, judge: Policy | None, task: Task,
         raise
     except Exception as error:
         cause = str(error) if isinstance(error, RollflowError) else describe(error)
-        return Failure(
-            redact(f"the evaluator {evaluator.signal} failed: {cause}"), isinstance(error, Crash | OutOfTime)
-        )
+        message, trace = f"the evaluator {evaluator.signal} failed: {cause}", isinstance(error, Crash) and error.trace
+        return Failure(redact(message), isinstance(error, Crash | OutOfTime), redact(trace) if trace else None)
 
 
-def counts_as_wrong(evaluator: LoadedEvaluator, verdict: Score | Failure) -> bool:
-    return evaluator.crash_is_wrong and isinstance(verdict, Failure) and verdict.is_crash
+def failed_on(task: Task, episode: Episode, trace: str | None) -> str:
+    """What it takes to repeat an evaluator's failure."""
+    asked = text_of(task.messages[-1]) if task.messages else ""
+    said = f'task {task.id}, "{excerpt(asked)}", with the reply "{excerpt(episode.answer)}"'
+    return f"{said}:\n{trace}" if trace else f"{said}."
+
+
+def _wrong_if_crashed(evaluator: LoadedEvaluator, verdict: Score | Failure) -> Score | Failure:
+    if evaluator.crash_is_wrong and isinstance(verdict, Failure) and verdict.is_crash:
+        return Score(0.0, reason=verdict.trace or verdict.message)
+    return verdict
 
 
 def combine(episode: Episode, evaluators: Sequence[LoadedEvaluator], verdicts: Sequence[Score | Failure]) -> Outcome:
@@ -48,13 +59,18 @@ def combine(episode: Episode, evaluators: Sequence[LoadedEvaluator], verdicts: S
     if any(step.completion_tokens is not None for step in episode.steps):
         outcome.prompt_tokens = sum(step.prompt_tokens or 0 for step in episode.steps)
         outcome.completion_tokens = sum(step.completion_tokens or 0 for step in episode.steps)
-    verdicts = [Score(0.0) if counts_as_wrong(e, v) else v for e, v in zip(evaluators, verdicts, strict=False)]
-    outcome.error = outcome.error or next((v.message for v in verdicts if isinstance(v, Failure)), None)
+    verdicts = [_wrong_if_crashed(e, verdict) for e, verdict in zip(evaluators, verdicts, strict=False)]
+    if not outcome.error and (failure := next((v for v in verdicts if isinstance(v, Failure)), None)):
+        outcome.error, outcome.reason = failure.message, failure.trace
     if outcome.error:
         return outcome
     scores = [(e, verdict) for e, verdict in zip(evaluators, verdicts, strict=True) if isinstance(verdict, Score)]
     outcome.reward = sum(e.weight * score.reward for e, score in scores) / sum(e.weight for e, _ in scores)
     outcome.is_correct = all(score.is_correct for e, score in scores if e.weight)
+    reasons = [
+        f"{e.signal}: {score.reason}" if len(scores) > 1 else score.reason for e, score in scores if score.reason
+    ]
+    outcome.reason = "\n".join(reasons) or None
     if len(scores) > 1:
         outcome.signals = {evaluator.signal: score.reward for evaluator, score in scores}
     for evaluator, score in scores:

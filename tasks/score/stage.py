@@ -20,7 +20,7 @@ from rollflow.records import Episode, Score, Task
 from rollflow.secrets import masked, redact_bytes, unmasked
 from rollflow.wording import counted
 from tasks.score.artifact import Example, pick_examples, scores_page
-from tasks.score.scoring import Failure, combine, evaluate
+from tasks.score.scoring import Failure, combine, evaluate, failed_on
 from tasks.stage import Report, Stage
 
 FORMAT = 2
@@ -133,7 +133,7 @@ class ScoreEpisodes(Stage):
         from rollflow.statistics import mean_interval, summarize
 
         evaluators, errors, wrong = self._env.evaluators, Counter[str](), Counter[str]()
-        crashed, scored = Counter[str](), set[str]()
+        crashed, scored, first_failure = Counter[str](), set[str](), None
 
         async def verdict(
             evaluator: LoadedEvaluator, rollout: _Rollout, task: Task, episode: Episode
@@ -146,12 +146,14 @@ class ScoreEpisodes(Stage):
         with (folder / SCORES).open("wb") as file:
 
             async def write(rollout: _Rollout) -> None:
+                nonlocal first_failure
                 task, episode = rollout.parsed()
                 verdicts = [] if episode.error else [await verdict(e, rollout, task, episode) for e in evaluators]
                 outcome = combine(episode, evaluators, verdicts)
                 file.write(masked(json_line(outcome)))
                 if failed := [found for found in verdicts if isinstance(found, Failure)]:
                     (errors if outcome.error else wrong)[outcome.error or failed[0].message] += 1
+                    first_failure = first_failure or failed_on(task, episode, failed[0].trace)
                     crashed[task.id] += bool(outcome.error) and all(found.is_crash for found in failed)
                 elif failures and not outcome.error:
                     scored.add(task.id)
@@ -162,6 +164,7 @@ class ScoreEpisodes(Stage):
             "interval": mean_interval(read_outcomes(folder / SCORES)),
             "errors": dict(errors.most_common(5)),
             "wrong": dict(wrong.most_common(5)),
+            "first_failure": first_failure,
             "crashes": {"attempts": crashed.total(), "mixed_tasks": len(scored.intersection(+crashed))},
             "notices": [
                 f"the endpoint of {evaluator.signal} {notice}."
@@ -185,18 +188,21 @@ class ScoreEpisodes(Stage):
         if figures["errors"] <= rate * figures["rollouts"] and figures["mean_reward"] is not None:
             return None
         cause = next(iter(entry.metadata["errors"]), "the rollouts failed")
+        first = entry.metadata.get("first_failure")
         return StageFailed(
-            f"{figures['errors']} of {figures['rollouts']} attempts have no score, and max_error_rate is {rate:g}. "
-            f"The rollouts are kept: remove the cause and run again. Most often, {cause}"
-            + (f" {CRASH_REMEDY}" if entry.metadata.get("crashes", {}).get("attempts") else "")
+            f"{figures['errors']} of {counted(figures['rollouts'], 'attempt')} got no score, and max_error_rate is "
+            f"{rate:g}. The rollouts are kept: remove the cause and run again.\nMost often, {cause}"
+            + (f"\nThe first failure was on {first}" if first else "")
+            + (f"\n{CRASH_REMEDY}" if entry.metadata.get("crashes", {}).get("attempts") else "")
         )
 
-    def _notices(self, entry: Entry, job: Job) -> Iterator[str]:
-        yield from entry.metadata.get("notices", ())
+    def _error_notices(self, entry: Entry) -> Iterator[str]:
         for error, count in entry.metadata["errors"].items():
             yield f"{counted(count, 'attempt is', 'attempts are')} not scored: {error}"
         for error, count in entry.metadata.get("wrong", {}).items():
             yield f"{counted(count, 'attempt counts', 'attempts count')} as wrong: {error}"
+        if first := entry.metadata.get("first_failure"):
+            yield f"the first failure was on {first}"
         if (crashes := entry.metadata.get("crashes")) and crashes["mixed_tasks"]:
             yield (
                 f"the evaluator's errors follow the model's replies: on {counted(crashes['mixed_tasks'], 'task')} it "
@@ -204,6 +210,11 @@ class ScoreEpisodes(Stage):
             )
         elif crashes and crashes["attempts"]:
             yield f"the model's replies may have caused the evaluator's errors. {CRASH_REMEDY}"
+
+    def _notices(self, entry: Entry, job: Job) -> Iterator[str]:
+        yield from entry.metadata.get("notices", ())
+        if not self.failure(entry):  # Its message says the same.
+            yield from self._error_notices(entry)
         for judge in (evaluator for evaluator in self._costly if evaluator.policy and evaluator.policy.base_url):
             ledger = job.store.ledger(self.name, self._identity(judge))
             runs = Counter(ledger.writer_of(key) for rollout in self._rollouts() if (key := rollout.key) in ledger)

@@ -11,6 +11,7 @@ from typing import Any
 from blocks.data.fields import fill, placeholders
 from blocks.data.notices import Notices
 from blocks.envs.catalog.procedural import check_range, opening, read_args
+from blocks.envs.evaluators.answers import wrong_answer
 from blocks.envs.source import Source
 from rollflow.digests import digest
 from rollflow.errors import BadInput
@@ -46,7 +47,9 @@ class LastNumber:
     def evaluate(self, task: Task, episode: Episode) -> Score:
         numbers = _NUMBER.findall(episode.answer.replace("−", "-"))
         last = Decimal(numbers[-1].replace(",", "")) if numbers else None
-        return Score(not episode.truncated and last == Decimal(task.answer))
+        if episode.truncated:
+            return Score(0, reason="The reply was cut off.")
+        return Score(1) if last == Decimal(task.answer) else wrong_answer(numbers[-1] if numbers else "")
 
 
 def open_arithmetic(name: str, args: Mapping[str, Any]) -> Source:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from blocks.envs.evaluators.markers import CLOSING_VERB, MARKER, REMARKING, SUPPOSING
 from blocks.envs.evaluators.scripts import OR, in_ascii
-from rollflow.records import Episode, Task
+from rollflow.records import Episode, Score, Task
+from rollflow.wording import excerpt
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -49,6 +50,11 @@ def reply_text(task: Task, episode: Episode) -> str:
     """A reply that calls one of the task's tools has not answered yet, whatever text comes with the call."""
     is_calling = task.tools and episode.replies and episode.replies[-1].get("tool_calls")
     return "" if is_calling and "answer" not in episode.artifacts else episode.answer
+
+
+def wrong_answer(read: str) -> Score:
+    """Says what was compared with the reference, since that may not be what the model meant."""
+    return Score(0, reason=f'The answer was read as "{excerpt(read)}".' if read.strip() else "No answer was found.")
 
 
 def declarations(reply: str) -> list[Declared]:

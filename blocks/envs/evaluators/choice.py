@@ -41,7 +41,8 @@ class Choice:
         if None in accepted:
             raise NoReference(f"Task {task.id}'s answer, {task.answer!r}, is not the letter of an option.")
         picked = _picked(as_prose(reply_text(task, episode)), letters, options)
-        return Score(picked in accepted, signals={"answered": float(picked is not None)})
+        reason = None if picked in accepted else f"The reply picks {picked or 'no option, or several'}."
+        return Score(picked in accepted, signals={"answered": float(picked is not None)}, reason=reason)
 
 
 def _picked(reply: str, letters: str, options: list[str]) -> str | None:

@@ -13,7 +13,9 @@ from typing import Any
 from blocks.sandboxes import Needs, Sandbox, Sandboxes
 from rollflow.errors import Outage
 from rollflow.messages import text_of
+from rollflow.protocols import CommandResult
 from rollflow.records import Episode, Score, Task
+from rollflow.wording import excerpt
 
 _TEST_FIELDS = ("test", "tests", "test_list", "test_cases")
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -41,7 +43,7 @@ class Code:
             )
         if f"{job['mark']} started" not in result.output:
             raise Outage(f"the tests could not start in the sandbox: {str(result)[-200:]}")
-        return _score(f"{job['mark']} passed" in result.output, result.stopped)
+        return _score(None if f"{job['mark']} passed" in result.output else _why_failed(result, job), result.stopped)
 
     def _tests(self, task: Task) -> list[Any]:
         names = [self._field] if self._field else _TEST_FIELDS
@@ -62,12 +64,26 @@ class Code:
             command = "python3 solution.py 2>/dev/null"
             result = await sandbox.run(command, timeout=self._timeout, stdin=given, max_output_bytes=room)
             if result.status or _lines(result.output) != _lines(wanted):
-                return _score(False, result.stopped)
-        return _score(True, None)
+                said = (excerpt(str(text)) for text in (case["input"], result, wanted))
+                return _score('Given "{}", it printed "{}", and should print "{}".'.format(*said), result.stopped)
+        return _score(None, None)
 
 
-def _score(passed: bool, stopped: str | None) -> Score:
-    return Score(passed, signals={"timed_out": float(stopped == "time")})
+def _score(fault: str | None, stopped: str | None) -> Score:
+    return Score(fault is None, signals={"timed_out": float(stopped == "time")}, reason=fault)
+
+
+def _why_failed(result: CommandResult, job: dict[str, Any]) -> str:
+    """The exception, and the line of the tests that it passed through."""
+    if result.stopped:
+        return f"The code {'took too long' if result.stopped == 'time' else 'printed too much'}, and was stopped."
+    _, raised, trace = result.output.rpartition("Traceback (most recent call last):")
+    if not raised:
+        return f"The code exited with status {result.status} before the tests ended."
+    numbers = [int(number) for number in re.findall(r'File "tests\.py", line ([1-9]\d{0,6})', trace)]
+    lines = job["tests"].split("\n")[numbers[-1] - 1 :] if numbers else []
+    exception = next((line for line in trace.splitlines() if line[:1].strip()), "")
+    return excerpt(exception, 200) + (f", at: {excerpt(lines[0], 200)}" if lines else "")
 
 
 def _lines(text: str) -> list[str]:

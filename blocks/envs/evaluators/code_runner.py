@@ -25,7 +25,9 @@ def main() -> None:
         if not isinstance(case, type):
             finish(case())
         elif issubclass(case, unittest.TestCase):
-            assert unittest.defaultTestLoader.loadTestsFromTestCase(case).run(unittest.TestResult()).wasSuccessful()
+            result = unittest.defaultTestLoader.loadTestsFromTestCase(case).run(unittest.TestResult())
+            if not result.wasSuccessful():
+                sys.exit("".join(trace for _, trace in (result.failures + result.errors)[:1]))
         else:
             for method in (method for method in dir(case) if method.startswith("test")):
                 finish(getattr(case(), method)())

@@ -209,6 +209,9 @@ class _RowTask(Task, dict[str, Any]):
         return both
 
 
+_RowTask.__name__ = "Task"  # What a user's AttributeError calls it.
+
+
 class _RllmEpisode(Episode):
     @classmethod
     def of(cls, episode: Episode) -> "_RllmEpisode":

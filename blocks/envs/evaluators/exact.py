@@ -2,7 +2,7 @@
 
 import re
 
-from blocks.envs.evaluators.answers import declared_answer, first_sentence, plain, references, reply_text
+from blocks.envs.evaluators.answers import declared_answer, first_sentence, plain, references, reply_text, wrong_answer
 from rollflow.records import Episode, Score, Task
 
 _SECOND_THOUGHTS = re.compile(r"(?i)\b(?:no|not|wait|actually|or|but|maybe)\b|不对|或")
@@ -26,7 +26,7 @@ class Exact:
                 given += [inner.text] if (inner := declared_answer(line)) else []
             elif not _SECOND_THOUGHTS.search(line, len(sentence := first_sentence(line))):
                 given.append(sentence)
-        return Score(any(self._comparable(text) in accepted for text in given))
+        return Score(1) if any(self._comparable(text) in accepted for text in given) else wrong_answer(given[-1])
 
     def _comparable(self, text: str) -> str:
         text = re.sub(r"\A\(([A-Za-z])\)\Z|\A_([^_]+)_\Z", r"\1\2", plain(text))

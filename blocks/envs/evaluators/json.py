@@ -8,6 +8,7 @@ from typing import Any
 from blocks.envs.evaluators.answers import NoReference, declared_answer, reply_text
 from blocks.envs.evaluators.worker import call_in_worker
 from rollflow.records import Episode, Score, Task
+from rollflow.wording import excerpt
 
 SECONDS = 5
 NOT_JSON: Any = object()
@@ -38,12 +39,16 @@ class Json:
             raise NoReference(f"Task {task.id}'s answer, {task.answer!r:.60}, is not JSON. Correct it.")
         given = _given(task, episode, expected if has_reference else NOT_JSON)
         if given is NOT_JSON:
-            return Score(0, signals={"parsed": 0.0})
-        is_right = not has_reference or same(expected, given)
-        if is_right and schema is not None:
-            # In a worker, since a schema's patterns may backtrack.
-            is_right = call_in_worker(f"{__name__}:fits", [schema, given], SECONDS)
-        return Score(is_right, signals={"parsed": 1.0})
+            return Score(0, signals={"parsed": 0.0}, reason="The reply holds no valid JSON.")
+        fault = difference(expected, given) if has_reference else None
+        # In a worker, since a schema's patterns may backtrack.
+        if (
+            not fault
+            and schema is not None
+            and (found := call_in_worker(f"{__name__}:misfit", [schema, given], SECONDS))
+        ):
+            fault = excerpt(found, 200)
+        return Score(not fault, signals={"parsed": 1.0}, reason=fault)
 
     def _schema(self, task: Task) -> dict[str, Any] | None:
         if self.schema_field is None:
@@ -74,6 +79,30 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, bool) == isinstance(b, bool) and a == b
 
 
+def difference(expected: Any, given: Any, path: str = "$") -> str | None:
+    """The first place where the two are not the same, in words."""
+    if same(expected, given):
+        return None
+    if isinstance(expected, dict) and isinstance(given, dict):
+        key = next(
+            k for k in expected | given if k not in expected or k not in given or not same(expected[k], given[k])
+        )
+        if key in expected and key in given:
+            return difference(expected[key], given[key], f"{path}.{key}")
+        return f"{path}.{excerpt(str(key))} is {'missing' if key in expected else 'not in the reference'}."
+    if isinstance(expected, list) and isinstance(given, list) and len(expected) == len(given):
+        at = next(at for at, item in enumerate(expected) if not same(item, given[at]))
+        return difference(expected[at], given[at], f"{path}[{at}]")
+    return f"{path} is {_shown(given)}, and should be {_shown(expected)}."
+
+
+def _shown(value: Any) -> str:
+    try:
+        return "not valid JSON" if value is NOT_JSON else excerpt(json.dumps(value, ensure_ascii=False, default=str))
+    except RecursionError:
+        return "nested too deeply"
+
+
 def bracketed(text: str) -> Iterator[str]:
     """The outermost objects and arrays in prose, well formed or not."""
     at = 0
@@ -87,12 +116,13 @@ def bracketed(text: str) -> Iterator[str]:
         yield text[opening.start() : at]
 
 
-def fits(schema: dict[str, Any], value: Any) -> bool:
+def misfit(schema: dict[str, Any], value: Any) -> str | None:
     from jsonschema.validators import validator_for
     from referencing import Registry
 
     # With a registry of its own, it fetches no `$ref` from the network.
-    return validator_for(schema)(schema, registry=Registry()).is_valid(value)
+    error = next(validator_for(schema)(schema, registry=Registry()).iter_errors(value), None)
+    return None if error is None else f"{error.json_path} does not fit the schema: {error.message}"
 
 
 def _given(task: Task, episode: Episode, expected: Any) -> Any:

@@ -58,7 +58,7 @@ class Judge:
         if grade is None or float(grade) > 1:
             cause = " within its max_tokens" if completion.finish_reason == "length" else ""
             raise ValueError(f"the judge gave no verdict{cause}. It said: {reply[-200:]!r}")
-        return Score(float(grade))
+        return Score(float(grade), reason=reply)
 
     def _prompt(self, task: Task, episode: Episode) -> str:
         parts = {

@@ -3,7 +3,15 @@
 import re
 from typing import Any
 
-from blocks.envs.evaluators.answers import NoReference, as_text, declared_answer, plain, references, reply_text
+from blocks.envs.evaluators.answers import (
+    NoReference,
+    as_text,
+    declared_answer,
+    plain,
+    references,
+    reply_text,
+    wrong_answer,
+)
 from blocks.envs.evaluators.expressions import final_expressions
 from blocks.envs.evaluators.quantities import SCALE, Quantity, Value, read_quantity, read_value
 from blocks.envs.evaluators.scripts import as_mathematics, decimal_readings
@@ -41,19 +49,25 @@ class Math:
                 "End it with `#### RESULT`, or use another evaluator."
             )
         try:
-            return Score(any(self._agrees(task, result, reply_text(task, episode)) for result in expected))
+            read = ""
+            for result in expected:
+                agrees, read = self._compare(task, result, reply_text(task, episode))
+                if agrees:
+                    return Score(1)
+            return wrong_answer(read)
         except OutOfTime:
             # The model wrote something that cannot be worked out, so this is a verdict, not an outage.
-            return Score(0, signals={"timed_out": 1.0})
+            return Score(0, signals={"timed_out": 1.0}, reason=f"Checking the answer took over {self.timeout:g} s.")
 
-    def _agrees(self, task: Task, expected: str, reply: str) -> bool:
+    def _compare(self, task: Task, expected: str, reply: str) -> tuple[bool, str]:
+        """Whether they agree, and what the reply's answer was read as."""
         if _WORDS.fullmatch(plain(expected)):
             declared = declared_answer(reply)
             given = plain(declared.first_line if declared else reply)
             if given.casefold() == plain(expected).casefold():
-                return True
+                return True, given
             if len(plain(expected)) > 2:  # Two letters may be a product of variables.
-                return False
+                return False, given
         question = text_of(task.messages[-1]) if task.messages else ""
         value = read_value(expected, is_ratio=_ASKS_FOR_RATIO.search(question) is not None)
         if value is None:
@@ -62,11 +76,13 @@ class Math:
             readings = decimal_readings(as_mathematics(reply))
             if unit := _ASKS_IN_MYRIADS.search(question):
                 readings += [reading.replace(unit[1], "") for reading in readings]
+        read = ""
         for reading in readings:
             expressions = final_expressions(reading, numeric=value is not None)
+            read = read or " or ".join(expressions)
             if expressions and all(self._equal(task, expected, value, given) for given in expressions):
-                return True
-        return False
+                return True, read
+        return False, read
 
     def _equal(self, task: Task, expected: str, value: Value | None, given: str) -> bool:
         if value is not None and (equal := value.equals(given)) is not None:

@@ -2,7 +2,7 @@
 
 import re
 
-from blocks.envs.evaluators.answers import NoReference, plain, references, reply_text
+from blocks.envs.evaluators.answers import NoReference, plain, references, reply_text, wrong_answer
 from blocks.envs.evaluators.worker import OutOfTime, call_in_worker
 from rollflow.records import Episode, Score, Task
 
@@ -30,13 +30,12 @@ class Regex:
 
     def evaluate(self, task: Task, episode: Episode) -> Score:
         reply = reply_text(task, episode)
-        if self.pattern is None:
-            return Score(any(self._find(pattern, reply) is not None for pattern in _patterns(task)))
-        if not self.captures:
-            return Score(self._find(self.pattern, reply) is not None)
-        accepted = set(map(self._comparable, references(task)))
-        found = self._find(self.pattern, reply)
-        return Score(found is not None and self._comparable(found) in accepted)
+        patterns = _patterns(task) if self.pattern is None else [self.pattern]
+        accepted = set(map(self._comparable, references(task))) if self.captures else None
+        found = next((match for pattern in patterns if (match := self._find(pattern, reply)) is not None), None)
+        if found is None:
+            return Score(0, reason=f"Nothing in the reply matches {' or '.join(patterns)}")
+        return Score(1) if accepted is None or self._comparable(found) in accepted else wrong_answer(found)
 
     def _find(self, pattern: str, reply: str) -> str | None:
         # A pattern that backtracks would hold the interpreter lock, and stall every rollout.

@@ -4,8 +4,9 @@ import re
 from typing import Any, NamedTuple
 
 from blocks.envs.evaluators.answers import NoReference
-from blocks.envs.evaluators.json import bracketed, parse, same
+from blocks.envs.evaluators.json import bracketed, difference, parse, same
 from rollflow.records import Episode, Score, Task
+from rollflow.wording import excerpt
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _AS_PYTHON = re.compile(r"[\w.]+\(.*\)", re.DOTALL)
@@ -40,11 +41,21 @@ class ToolCall:
             for calls in (expected, given)
         )
         names_agree = sorted(call.name for call in expected) == sorted(call.name for call in given)
+        unmade = []
         for call in wanted:
             if (at := next((at for at, other in enumerate(left) if same(call, other)), None)) is not None:
                 del left[at]
-        is_right = names_agree and not left and bool(given or episode.answer.strip())
-        return Score(is_right, signals={"right_tools": float(names_agree)})
+            else:
+                unmade.append(call)
+        if not names_agree:
+            fault = f"The model called {_names(given)}, and should call {_names(expected)}."
+        elif left:
+            name, arguments = left[0]
+            fault = difference(next(call[1] for call in unmade if call[0] == name), arguments, name)
+        else:
+            fault = None if given or episode.answer.strip() else "The reply is empty."
+        is_right = names_agree and not left and not fault
+        return Score(is_right, signals={"right_tools": float(names_agree)}, reason=fault)
 
     def _comparable(self, value: Any, schema: Any) -> Any:
         """Without the optional arguments that say what leaving them out would."""
@@ -70,6 +81,10 @@ def read_calls(answer: Any) -> list[Call] | None:
         answer = answer["tool_calls"]
     calls = [_read_call(item) for item in (answer if isinstance(answer, list) else [answer])]
     return None if None in calls else [call for call in calls if call]
+
+
+def _names(calls: list[Call]) -> str:
+    return excerpt(", ".join(call.name for call in calls)) or "no tool"
 
 
 def _read_call(item: Any) -> Call | None:

@@ -1,29 +1,72 @@
 """Calls a user's evaluator, and turns what it returns or raises into a Score or a known error."""
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from blocks.envs.evaluators.conventions import Convention
 from blocks.envs.plugins.loading import describe
+from blocks.envs.plugins.places import owner_of
 from blocks.event_loop import call_user_code
 from rollflow.errors import Outage, RollflowError
 from rollflow.records import Episode, Score, Task, as_truth
+from rollflow.wording import excerpt
 
 
 class Crash(RollflowError):
     """An evaluator raised or ran out of time, which the model's reply may have caused."""
 
+    def __init__(self, message: str, trace: str | None = None) -> None:
+        super().__init__(message)
+        self.trace = trace
+
 
 async def verdict_of(evaluate: Callable[..., Any], task: Task, episode: Episode, convention: Convention) -> Score:
     try:
-        return as_score(convention.verdict(await call_user_code(convention.bind(evaluate, task, episode))))
+        returned = await call_user_code(convention.bind(evaluate, task, episode))
     except Outage as error:
         raise Outage(str(error)) from None
     except RollflowError:
         raise
     except Exception as error:
-        raise (Outage if isinstance(error, ConnectionError) else Crash)(describe(error)) from None
+        if isinstance(error, ConnectionError):
+            raise Outage(describe(error)) from None
+        trace = _own_traceback(error)
+        raise Crash(describe(error) if trace else f"{type(error).__name__}: {error}", trace) from None
+    try:
+        return as_score(returned := convention.verdict(returned))
+    except Exception as error:
+        if returned is None:
+            raise Crash(f"{_named(evaluate)} returned None. End each of its paths with a `return`.") from None
+        raise Crash(
+            f"{_named(evaluate)} returned {excerpt(repr(returned))}: {error}. "
+            "Return a bool, a number, or Score(reward, reason=...)."
+        ) from None
+
+
+def _own_traceback(error: Exception) -> str | None:
+    """From the evaluator's first frame on."""
+
+    def is_ours(frame: traceback.FrameSummary) -> bool:
+        # A notebook's cell may have a name such as <cell-1>.
+        return owner_of(frame.filename) in ("rollflow", "python") and not frame.filename.startswith("<")
+
+    shown = traceback.TracebackException.from_exception(error)
+    own = list(
+        dropwhile(lambda f: owner_of(f.filename) in ("rollflow", "python") and f.filename[0] != "<", shown.stack)
+    )
+    shown.stack = traceback.StackSummary.from_list(own)
+    return "".join(shown.format()).rstrip() if own else None
+
+
+def _named(evaluate: Callable[..., Any]) -> str:
+    """As in "grade (own.py:3)"."""
+    function = inspect.unwrap(getattr(evaluate, "func", evaluate))
+    code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})" if code else "it"
 
 
 def as_score(verdict: Any) -> Score:
@@ -33,7 +76,7 @@ def as_score(verdict: Any) -> Score:
     if isinstance(verdict, Mapping):
         found = dict(verdict)
     elif hasattr(verdict, "reward"):
-        found = {name: getattr(verdict, name, None) for name in ("reward", "is_correct", "signals")}
+        found = {name: getattr(verdict, name, None) for name in ("reward", "is_correct", "signals", "reason")}
     else:
         found = {"reward": verdict}
     is_correct = found.get("is_correct", found.get("correct"))
@@ -43,7 +86,8 @@ def as_score(verdict: Any) -> Score:
     signals = found.get("signals") or {}
     if not isinstance(signals, Mapping):  # rllm gives a list of objects.
         signals = dict((s["name"], s["value"]) if isinstance(s, Mapping) else (s.name, s.value) for s in signals)
-    return Score(_number(reward, "reward"), is_correct, {str(k): _number(v, k) for k, v in signals.items()})
+    numbers = {str(name): _number(value, name) for name, value in signals.items()}
+    return Score(_number(reward, "reward"), is_correct, numbers, found.get("reason"))
 
 
 def _number(value: Any, name: str) -> float:

@@ -158,7 +158,9 @@ def blaming(what: str) -> Iterator[None]:
 
 
 def describe(error: BaseException) -> str:
+    """With the last line of the user's own code that it passed through, if there is one."""
     frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in frames if places.owner_of(frame.filename) == "user"] or frames
     place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames and type(error) is not SyntaxError else ""
     return f"{type(error).__name__}: {error}{place}"
 

@@ -12,6 +12,7 @@ from blocks.plan import EnvPlan, Workload
 from rollflow.errors import Outage
 from rollflow.records import Episode, Outcome, Task
 from rollflow.secrets import redact
+from rollflow.wording import counted
 from tasks.rollout.episode import EpisodeRunner
 from tasks.score.scoring import Failure, combine, evaluate
 from tasks.train.algorithms.base import Group
@@ -64,9 +65,10 @@ class Collector:
 
 
 def check_errors(groups: Sequence[Group], collectors: Mapping[str, Collector], place: str) -> None:
-    errors = [outcome.error for group in groups for _, outcome in group.attempts if outcome.error]
+    errors = [outcome for group in groups for _, outcome in group.attempts if outcome.error]
     if len(errors) > sum(collectors[group.env].workload.max_error_rate * len(group.attempts) for group in groups):
+        last = "\n".join(filter(None, (errors[-1].error, errors[-1].reason)))
         raise Outage(
-            f"{len(errors)} rollouts of {place} ended in an error, more than max_error_rate allows. "
-            f"Remove the cause, and run again to resume. The last error: {redact(errors[-1])}"
+            f"{counted(len(errors), 'rollout')} of {place} ended in an error, more than max_error_rate allows. "
+            f"Remove the cause, and run again to resume. The last error, on task {errors[-1].task_id}: {redact(last)}"
         )
