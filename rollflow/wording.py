@@ -10,3 +10,9 @@ def excerpt(text: str, limit: int = 80) -> str:
     """One line, without the middle of a long text. Secrets are masked first: cut, they would not be recognised."""
     line = " ".join(redact(text).split())
     return line if len(line) <= limit else f"{line[: limit // 2]} … {line[-(limit // 2) :]}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 100 * 60 else f"{seconds / 3600:.1f} h"

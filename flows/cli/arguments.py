@@ -1,19 +1,47 @@
 """Every command and flag. A flag that names a `key` is just another source of that run-file value."""
 
 import argparse
+import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args
 
 from rollflow.config.values import check_name
-from rollflow.errors import BadInput
+from rollflow.errors import BadInput, did_you_mean
 
 StageName = Literal["resolve", "dataset", "rollout", "score", "curate", "train", "promote"]
+# What other tools call a command or a flag.
+_OTHER_NAMES = {
+    "run": "train",
+    "evaluate": "eval",
+    "curate": "from-eval",
+    "compare": "report",
+    "ls": "list",
+    "lr": "learning-rate",
+}
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+        self.set_defaults(parser=self)  # The innermost command's stays.
+
+    def commands(self) -> Iterator["_Parser"]:
+        """Those below this one, the nearest first."""
+        below = [p for a in self._actions if isinstance(a, argparse._SubParsersAction) for p in a.choices.values()]
+        yield from below
+        for parser in below:
+            yield from parser.commands()
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is None or value in action.choices:
+            return
+        if isinstance(action, argparse._SubParsersAction):
+            self.error(
+                f"Unknown command {value!r}.{_command_hint(value, self)} Use one of: {', '.join(action.choices)}"
+            )
+        hint = did_you_mean(value, action.choices)
+        self.error(f"{action.option_strings[-1]} cannot be {value!r}.{hint} Use one of: {', '.join(action.choices)}")
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}. See `{self.prog} --help`.")
@@ -35,17 +63,54 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(argv or ["--help"])
     # argparse stops filling a list of positionals at the first flag.
     if rest and (not arguments.more or any(word.startswith("-") for word in rest)):
-        unknown = next((word for word in rest if word.startswith("-")), rest[0])
-        raise BadInput(f"Unknown argument {unknown.partition('=')[0]}. See `{arguments.prog} --help`.")
+        unknown = next((word for word in rest if word.startswith("-")), rest[0]).partition("=")[0]
+        hint = _flag_hint(unknown, arguments) if unknown.startswith("--") else ""
+        raise BadInput(f"Unknown argument {unknown}.{hint} See `{arguments.parser.prog} --help`.")
+    if "handler" not in arguments:
+        names = (command.prog.removeprefix(arguments.parser.prog).split()[0] for command in arguments.parser.commands())
+        arguments.parser.error(f"Name a command: {', '.join(dict.fromkeys(names))}")
     if rest:
         getattr(arguments, arguments.more).extend(rest)
     return arguments
 
 
+def _command_hint(word: str, parser: _Parser) -> str:
+    """Any level's commands count, so that `rollflow serve` leads to `rollflow models serve`."""
+    if word.lower().endswith((".toml", ".yaml", ".yml")):
+        return f" Did you mean `rollflow train {word}` or `rollflow eval {word}`?"
+    word = _OTHER_NAMES.get(word.lower(), word.lower())
+    for among in (parser, _parser()):
+        names = [(command.prog.split()[-1], command.prog) for command in among.commands()]
+        for close in difflib.get_close_matches(word, [name for name, _ in names], n=1, cutoff=0.7):
+            return f" Did you mean {' or '.join(f'`{prog}`' for name, prog in names if name == close)}?"
+    return ""
+
+
+def _flag_hint(flag: str, arguments: argparse.Namespace) -> str:
+    """Other tools have a flag for what is a run-file key here."""
+    flags = [known[2:] for known in arguments.parser._option_string_actions if known.startswith("--")]
+    keys = []
+    if arguments.more == "overrides":
+        from rollflow.config.schema import RunFile
+        from rollflow.config.settings import leaves
+
+        tables = (
+            ("eval",) if getattr(arguments, "kind", None) in ("eval", "nightly") else ("training", "model", "promote")
+        )
+        keys = [key for key, _ in leaves(RunFile().model_dump()) if len(key) == 1 or key[0] in tables]
+    spellings = {str(key[-1]).replace("_", "-"): f"{'.'.join(map(str, key))}=VALUE" for key in keys}
+    spellings |= {known: f"--{known}" for known in flags}
+    word = _OTHER_NAMES.get(flag[2:], flag[2:].replace("_", "-"))
+    begun = [known for known in flags if len(word) > 2 and known.startswith(word)]
+    close = begun or difflib.get_close_matches(word, spellings, n=1, cutoff=0.7)
+    return f" Did you mean `{spellings[close[0]]}`?" if close else ""
+
+
 def _parser() -> _Parser:
     parser = _Parser(prog="rollflow", description="Roll out, score, curate, train and promote from one run file.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.set_defaults(more=None)
+    commands = parser.add_subparsers(metavar="COMMAND")
     init = _command(commands, "init", "init:init", "write a project that runs, or fit one to your data")
     init.add_argument("folder", metavar="DIR")
     init.add_argument("--data", metavar="FILE", help="your tasks or conversations; default: a small example")
@@ -59,6 +124,7 @@ def _parser() -> _Parser:
     report.add_argument("other", nargs="?", help="a second run, compared with the first")
     report.add_argument("--html", nargs="?", const="report.html", metavar="FILE", help="write one self-contained page")
 
+    _add_transcripts(commands)
     runs = _group(commands, "runs", "list, show and clean up runs")
     _command(runs, "list", "runs:list_runs", "the runs, oldest first")
     _command(runs, "show", "runs:show", "a run's summary").add_argument("run")
@@ -85,7 +151,18 @@ def _add_run(commands: Any, kind: str, help: str, target: str) -> _Parser:
     parser.add_argument("target", metavar=target)
     _add_overrides(parser, "training.learning_rate=1e-4")
     _add_cache_options(parser)
+    parser.add_argument("--strict", action="store_true", help="status 4 if the gate says no, or a night regressed")
     return parser
+
+
+def _add_transcripts(commands: Any) -> None:
+    parser = _command(commands, "transcripts", "transcripts:transcripts", "prompts, replies, references and reasons")
+    parser.add_argument("run", help="a run id, a run folder, or another tool's results")
+    parser.add_argument("--failed", action="store_true", help="only those that are wrong, or ended in an error")
+    parser.add_argument("-n", dest="most", type=int, metavar="N", help="default: 20, or all with --json; -1: all")
+    parser.add_argument("--set", metavar="NAME", help="rollouts, training, or the gate's incumbent or candidate")
+    parser.add_argument("--env", metavar="NAME", help="only this environment's")
+    parser.add_argument("--task", metavar="ID", help="only this task's")
 
 
 def _add_eval(commands: Any, kind: str, help: str) -> None:
@@ -203,13 +280,13 @@ def _add_cache_options(parser: _Parser) -> None:
 
 
 def _group(commands: Any, name: str, help: str) -> Any:
-    return commands.add_parser(name, help=help, description=help).add_subparsers(required=True, metavar="COMMAND")
+    return commands.add_parser(name, help=help, description=help).add_subparsers(metavar="COMMAND")
 
 
 def _command(commands: Any, name: str, handler: str, help: str) -> _Parser:
     parser = commands.add_parser(name, help=help, description=help)
     parser.add_argument("--json", action="store_true", help="print one JSON document")
-    parser.set_defaults(handler=handler, flags={}, more=None, prog=parser.prog)
+    parser.set_defaults(handler=handler, flags={})
     return parser
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,18 +11,44 @@ from blocks.plan import Plan
 from blocks.storage.shared import only_reading
 from flows.cli.result import Result
 from flows.cli.terminal import live_display
-from flows.cli.views import show_preview, show_summary
+from flows.cli.views import show_next_commands, show_preview, show_summary
 from flows.engine.dry_run import preview
 from flows.engine.graph import Flow, build
+from flows.engine.lines import Lines
 from flows.engine.planning import Kind, command_of, flow_of, plan_for
 from flows.executors import open_executors
 from rollflow.config.compose import Request
 from rollflow.errors import Missing, RollflowError
 
+_STRICT_STATUS = 4
+
 
 def run_command(arguments: argparse.Namespace) -> Result:
     request = Request(command_of(arguments.kind), arguments.target, tuple(arguments.overrides), arguments.flags)
-    return run_request(arguments.kind, request, arguments.refresh, arguments.dry_run, is_by_hand=True)
+    if arguments.strict and arguments.kind == "eval":
+        notice = "--strict has no effect on eval, which has no gate. `rollflow nightly` compares with earlier runs."
+        Lines().notice(notice)
+    result = run_request(arguments.kind, request, arguments.refresh, arguments.dry_run, is_by_hand=True)
+    if arguments.dry_run or result.exit_status:
+        return result
+    if arguments.strict and (objection := _objection(result.data)):
+        result.exit_status, result.errors = _STRICT_STATUS, [f"{objection}, and --strict is set."]
+
+    def show() -> None:
+        result.show()
+        if "envs" in result.data.get("promotion", {}):
+            from flows.cli.transcripts import show_before_and_after
+
+            show_before_and_after(result.data["run_dir"])
+        show_next_commands(result.data)
+
+    return replace(result, show=show)
+
+
+def _objection(summary: dict[str, Any]) -> str | None:
+    if "promotion" in summary and not summary["promotion"]["promoted"]:
+        return "The model was not promoted"
+    return "This night regressed" if summary.get("nightly", {}).get("regressed") else None
 
 
 def run_request(

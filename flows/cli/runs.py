@@ -1,18 +1,22 @@
 """`rollflow runs ...`"""
 
 import argparse
+import json
 import time
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from blocks.files import remove, rollflow_home
 from blocks.storage import Store, discard
-from blocks.storage.run_folder import RunFolder
+from blocks.storage.run_folder import UNREADABLE, RunFolder
 from blocks.storage.shared import mirror_of
 from flows.cli.result import Result
 from flows.cli.terminal import say, show_table
 from flows.cli.views import show_summary
 from rollflow.errors import BadInput, Missing, RollflowError, did_you_mean
+from rollflow.markdown import figure
 from rollflow.wording import counted
 
 # Paid work that no finished stage points to yet: what a killed run resumes from.
@@ -22,11 +26,45 @@ _SHARED_GRACE_SECONDS = 7 * 86_400
 
 
 def list_runs(_: argparse.Namespace) -> Result:
-    runs = [{**run.record(), "status": run.status(), "run_dir": str(run.path)} for run in RunFolder.all()]
-    runs.sort(key=lambda run: run["started"])
-    listed = [{key: value for key, value in run.items() if key not in ("format", "uses", "lines")} for run in runs]
-    rows = [(run["id"], run["command"], run["name"], run["status"]) for run in runs]
-    return Result({"runs": listed}, lambda: show_table(["id", "command", "name", "status"], rows, "No runs yet."))
+    runs = sorted(map(_listed, RunFolder.all()), key=lambda run: run["started"])
+
+    def row(run: dict[str, Any]) -> list[Any]:
+        score = figure(run["score"]) if run["baseline"] is None else f"{run['baseline']:.3f}→{run['score']:.3f}"
+        changed = ((key, value) for key, value in run["overrides"].items() if value != run["model"])
+        overrides = " ".join(
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed
+        )
+        status = "promoted" if run["promoted"] and run["status"] == "done" else run["status"]
+        return [run["id"], run["command"], run["name"], status, score, run["model"], overrides]
+
+    def show() -> None:
+        header = ["id", "command", "name", "status", "score", "model", "overrides"]
+        show_table(header, list(map(row, runs)), "No runs yet.")
+        if runs:
+            say("score is the mean reward. For training it is on held-out tasks: incumbent→candidate.", "dim")
+
+    return Result({"runs": runs}, show)
+
+
+def _listed(run: RunFolder) -> dict[str, Any]:
+    """With several environments, an eval's score is the mean of theirs."""
+    record = {key: value for key, value in run.record().items() if key not in ("format", "uses", "lines")}
+    summary, trained = {}, None
+    with suppress(BadInput):  # `runs show` says that it is damaged.
+        summary = run.summary()
+    with suppress(OSError, *UNREADABLE):
+        trained = json.loads((run.path / "config.json").read_bytes())["model"]["name"]
+    promotion, trains = summary.get("promotion", {}), record["command"] == "train"
+    means = [mean for figures in summary.get("envs", {}).values() if (mean := figures["mean_reward"]) is not None]
+    evaluated = dict.fromkeys(filter(None, (about.get("model") for about in record["envs"].values())))
+    return {"overrides": {}, **record} | {
+        "status": run.status(),
+        "run_dir": str(run.path),
+        "model": trained if trains else ", ".join(evaluated) or None,
+        "score": promotion.get("candidate") if trains else sum(means) / len(means) if means else None,
+        "baseline": promotion.get("baseline"),
+        "promoted": promotion.get("promoted"),
+    }
 
 
 def show(arguments: argparse.Namespace) -> Result:

@@ -1,6 +1,7 @@
 """Tables, progress bars and notices. Text is never read as markup or as terminal commands."""
 
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from flows.engine.lines import Lines, printable
+from flows.engine.lines import Lines, Pace, printable
 from rollflow.markdown import figure
 
 if TYPE_CHECKING:
     from blocks.job import Bar
+
+_LABEL_WIDTH = 13
 
 
 def console(stderr: bool = False) -> Console:
@@ -37,16 +40,29 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: s
         return say(if_empty)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in header:
-        table.add_column(name, overflow="fold")
+        table.add_column(name, overflow="fold", no_wrap=name == "id" and header[0] == "id")
     for row in rows:
         table.add_row(*(Text(printable(figure(cell))) for cell in row))
     console().print(table)
 
 
+def show_labelled(rows: Iterable[tuple[str, str, str]]) -> None:
+    """Each is a label, a text and the label's style. Every line has a margin, so that none can pose as a label."""
+    out, shown = console(), Text()
+    width = max(out.width - _LABEL_WIDTH - 3, 20)
+    for label, text, style in rows:
+        lines = printable(text).split("\n")
+        if sys.stdout.isatty():
+            lines = [piece for line in lines for piece in textwrap.wrap(line, width, break_on_hyphens=False) or [""]]
+        for at, line in enumerate(lines):
+            shown.append(f"{'' if at else label:>{_LABEL_WIDTH}}", style).append(f" │ {line}\n")
+    out.print(shown, soft_wrap=True, end="")
+
+
 @contextmanager
 def live_display() -> Iterator["Bars | Lines"]:
     if not sys.stderr.isatty():
-        yield Lines()
+        yield Lines(is_quiet=True)
         return
     bars = Bars()
     with bars.progress:
@@ -61,7 +77,7 @@ class Bars:
 
         self.progress = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(bar_width=24),
+            progress.BarColumn(bar_width=16),
             progress.TaskProgressColumn("{task.completed}/{task.total}", markup=False),
             progress.TimeElapsedColumn(),
             progress.TextColumn("{task.fields[note]}", markup=False),
@@ -71,9 +87,14 @@ class Bars:
     @contextmanager
     def bar(self, label: str, total: int | None) -> Iterator["Bar"]:
         row = self.progress.add_task(printable(label), total=total, note="")
-        started = time.monotonic()
+        started, pace = time.monotonic(), Pace(total)
+
+        def advance(done: int, note: str = "") -> None:
+            left = pace.time_left(done, time.monotonic())
+            self.progress.update(row, completed=done, note=", ".join(filter(None, (left, note))))
+
         try:
-            yield lambda done, note="": self.progress.update(row, completed=done, note=note)
+            yield advance
         finally:
             self.progress.stop_task(row)
             if total is None or time.monotonic() - started < 0.2:

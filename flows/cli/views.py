@@ -1,11 +1,16 @@
 """How a summary and a dry run look in the terminal."""
 
 import json
+import os
+import shlex
+import shutil
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from flows.cli.terminal import say, show_notices, show_table
-from rollflow.markdown import figure
+from rollflow.markdown import figure, interval_name
 from rollflow.wording import counted
 
 
@@ -14,10 +19,11 @@ def show_envs(envs: Mapping[str, Mapping[str, Any]]) -> None:
         most = max(figures[kind], key=int, default=None)
         return f"{figure(figures[kind][most])} (k={most})" if most else "–"
 
+    reward = "reward ± std. error" if any(figures["stderr"] for figures in envs.values()) else "reward"
     columns: dict[str, Any] = {
         "tasks": lambda f: f["tasks"],
         "correct": lambda f: f"{f['correct']}/{f['rollouts'] - f['errors']}",
-        "reward": lambda f: figure(f["mean_reward"]) + (f" ± {f['stderr']:.3f}" if f["stderr"] else ""),
+        reward: lambda f: figure(f["mean_reward"]) + (f" ± {f['stderr']:.3f}" if f["stderr"] else ""),
     }
     if any(len(figures["pass_at"]) > 1 for figures in envs.values()):
         columns |= {"any pass": lambda f: passes(f, "pass_at"), "all pass": lambda f: passes(f, "pass_all")}
@@ -40,13 +46,17 @@ def show_comparisons(
         interval = result["interval"] and "[{:+.3f}, {:+.3f}]".format(*result["interval"])
         return [name, result["tasks"], result["baseline"], result["candidate"], delta, interval]
 
-    header = ["env", "tasks", *sides, "change", f"{confidence * 100:.4g}% interval" if confidence else "interval"]
-    show_table(header, [row(name, result) for name, result in results.items()])
+    rows = []
+    for name, result in results.items():
+        rows += [row(name, result), *(row(f"  {signal}", part) for signal, part in result.get("signals", {}).items())]
+    first = "env, and its signals" if len(rows) > len(results) else "env"
+    last = interval_name(confidence) if confidence else "confidence interval"  # Older nights lack their level.
+    show_table([first, "tasks", *sides, "change", last], rows)
 
 
 def show_gate(decision: Mapping[str, Any]) -> None:
     if envs := decision.get("envs"):
-        say(f"Held-out tasks, against {decision['incumbent']}", "bold")
+        say(f"Mean reward on held-out tasks, against {decision['incumbent']}", "bold")
         show_comparisons(
             envs | ({"(all)": decision} if len(envs) > 1 else {}),
             ("incumbent", "candidate"),
@@ -54,11 +64,20 @@ def show_gate(decision: Mapping[str, Any]) -> None:
         )
 
 
+def show_promotion(promotion: Mapping[str, Any]) -> None:
+    show_gate(promotion)
+    if promotion["promoted"]:
+        say(f"Promoted: {promotion['name']} version {promotion['version']}.", "bold green")
+    else:
+        say("Not promoted.", "bold yellow")
+    say(promotion["reason"])
+
+
 def _show_night(nightly: Mapping[str, Any]) -> None:
     for against in ("previous", "baseline"):
         if rows := {row["env"]: row for row in nightly["comparisons"] if row["against"] == against}:
             say(f"Against the {against} run", "bold")
-            show_comparisons(rows, ("then", "tonight"))
+            show_comparisons(rows, ("then", "tonight"), nightly["comparisons"][0].get("confidence"))
             say()
     say(f"Night {nightly['night']}: {nightly['reason']}", "bold red" if nightly["regressed"] else "bold")
     say()
@@ -107,12 +126,7 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         say(f"Round {number}: {outcome}; held-out reward {figure(decision.get('candidate'))}.")
     if promotion := summary.get("promotion"):
         say()
-        show_gate(promotion)
-        if promotion["promoted"]:
-            say(f"Promoted: {promotion['name']} version {promotion['version']}.", "bold green")
-        else:
-            say("Not promoted.", "bold yellow")
-        say(promotion["reason"])
+        show_promotion(promotion)
     if funnel or training:
         say()
     places = {
@@ -132,6 +146,28 @@ def show_summary(summary: Mapping[str, Any]) -> None:
     for part in ("sft", "training"):
         if warning := summary.get(part, {}).get("remote", {}).get("warning"):
             say(f"\n{warning}", "bold red")
+
+
+def show_next_commands(summary: Mapping[str, Any]) -> None:
+    run, promotion, commands = summary["run_id"], summary.get("promotion", {}), {}
+    if "envs" in promotion:
+        commands[f"transcripts {run} --set candidate --failed"] = "what it still gets wrong"
+        commands[f"report {run} --html"] = "the curve, and every transcript"
+    elif any(figures["correct"] < figures["rollouts"] for figures in summary.get("envs", {}).values()):
+        commands[f"transcripts {run} --failed"] = "what went wrong"
+    if promotion.get("promoted"):
+        name = shlex.quote(promotion["name"])
+        commands[f"models serve {name}"] = "an OpenAI-compatible endpoint"
+        commands[f"models export {name} {name}-v{promotion['version']} --merged"] = "a folder for transformers"
+    if commands:
+        say("\nTry next", "bold")
+    # As under `make demo`, the virtual environment may not be active.
+    own = Path(sys.executable).with_name("rollflow")
+    near = os.path.relpath(own) if own.is_relative_to(Path.cwd()) else str(own)
+    program = shlex.quote(near) if own.is_file() and not shutil.which("rollflow") else "rollflow"
+    for command, purpose in commands.items():
+        say(f"  # {purpose}", "dim")
+        say(f"  {program} {command}")
 
 
 def show_preview(preview: Mapping[str, Any], given: Mapping[str, tuple[Any, str]]) -> None:

@@ -47,6 +47,7 @@ class RunRecord:
         self._lines: dict[str, int] = {}
         self._lock = threading.Lock()
         write_json(self.folder.path / "config.json", plan.composed.masked_config())
+        self.folder.update(overrides=plan.composed.overridden())
         for notice in plan.notices:
             self.notice(notice)
 

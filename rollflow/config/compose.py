@@ -85,6 +85,12 @@ class Composed:
             for key, s in self.settings.items()
         }
 
+    def overridden(self) -> dict[str, Any]:
+        """The keys that a flag or `key=value` set, masked."""
+        return {
+            key: value for key, (value, source) in self.given().items() if source.startswith(("flag ", "override "))
+        }
+
     def sources(self) -> dict[str, str]:
         """Where every value came from, defaults included."""
         defaults = (dotted(key) for key, _ in leaves(self.masked_config()) if key != ("env",))

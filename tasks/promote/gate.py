@@ -33,7 +33,7 @@ class Evidence:
 def decide(evidence: Sequence[Evidence], config: PromoteConfig, rounds: int = 1) -> dict[str, Any]:
     # Each round is another chance of a false promotion, so the rounds share the allowance.
     confidence = 1 - (1 - config.confidence) / rounds if rounds > 1 else config.confidence
-    pairs, envs, errors = [], {}, {"incumbent": 0, "candidate": 0}
+    pairs, envs, signals, errors = [], {}, {}, {"incumbent": 0, "candidate": 0}
     for item, names in zip(evidence, _task_names(evidence), strict=True):
         sides = {
             side: [replace(o, task_id=names[o.task_id]) for o in getattr(item, side) if o.task_id in names]
@@ -45,6 +45,7 @@ def decide(evidence: Sequence[Evidence], config: PromoteConfig, rounds: int = 1)
         scored = [{o.task_id for o in outcomes if o.reward is not None} for outcomes in sides.values()]
         unpaired = pairs[-1].height - len(scored[0] & scored[1])
         envs[item.env] = replace(compare(pairs[-1], confidence), unpaired=unpaired)
+        signals[item.env] = _signals(confidence, **sides)
     overall = compare(pool(("", frame) for frame in pairs), confidence)
     overall = replace(overall, unpaired=sum(result.unpaired for result in envs.values()))
     objection = _objection(overall, envs, config, confidence)
@@ -61,8 +62,19 @@ def decide(evidence: Sequence[Evidence], config: PromoteConfig, rounds: int = 1)
         "reason": reason,
         "repeats": repeats,
         "errors": errors,
-        "envs": {env: asdict(comparison) for env, comparison in envs.items()},
+        "envs": {env: asdict(comparison) | signals[env] for env, comparison in envs.items()},
     }
+
+
+def _signals(confidence: float, incumbent: list[Outcome], candidate: list[Outcome]) -> dict[str, Any]:
+    """Each compared as the reward is, on the tasks where both models have it. They decide nothing."""
+    found = {}
+    for name in dict.fromkeys(name for outcome in (*candidate, *incumbent) for name in outcome.signals):
+        pairs = pair_tasks(*((replace(o, reward=o.signals.get(name)) for o in side) for side in (incumbent, candidate)))
+        found[name] = asdict(compare(pairs, confidence))
+        if not found[name]["tasks"]:
+            found[name] |= {side: pairs[side].mean() for side in ("baseline", "candidate")}
+    return {"signals": found} if found else {}
 
 
 def _task_names(evidence: Sequence[Evidence]) -> list[dict[str, str]]:

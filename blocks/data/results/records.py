@@ -83,6 +83,12 @@ def judged(task_id: str, attempt: int, reward: Any, is_correct: Any, error: Any,
     return Outcome(task_id, attempt, number, bool(Score(number, correct).is_correct), **known)
 
 
+def keep_reference(episode: Episode, task: Any) -> None:
+    """Other tools keep no file of tasks to look it up in."""
+    if isinstance(task, dict) and (found := first_of(task, "reference", "ground_truth", "answer")) not in (None, ""):
+        episode.artifacts["reference"] = found
+
+
 def add_turns(episode: Episode, context: list[Record], turns: list[Record], tools: int | None) -> None:
     """Makes a step of each assistant message in `turns`, after all that precedes it."""
     history = [episode.intern(as_message(raw)) for raw in context]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from blocks.data.files.json_files import read_document
 from blocks.data.results.base import Attempt, Results
-from blocks.data.results.records import judged, load_episode
+from blocks.data.results.records import judged, keep_reference, load_episode
 from blocks.data.rows.fields import (
     Record,
     as_count,
@@ -109,6 +109,7 @@ def _load(outcome: Outcome, file: Path | None, name: str | None) -> Episode:
 
 
 def _add_steps(stored: Record, name: str | None, episode: Episode) -> None:
+    keep_reference(episode, stored.get("task"))
     trajectory = next((found for found in _trajectories(stored) if name in (None, _name(found))), {})
     before: list[Record] = []
     indices: list[int] = []

@@ -1,6 +1,6 @@
 """Plain transcripts: `task_id`, `reward` and the conversation, from any tool."""
 
-from blocks.data.results.records import UNNUMBERED, Reading, add_turns, judged
+from blocks.data.results.records import UNNUMBERED, Reading, add_turns, judged, keep_reference
 from blocks.data.rows.fields import Record, as_count, as_id, as_objects, as_signals, as_tools, first_of, shown
 from rollflow.errors import BadInput
 from rollflow.records import Episode
@@ -23,10 +23,12 @@ def read_transcript(name: str, record: Record, trajectory: str | None) -> Readin
         record.get("is_correct"),
         record.get("error"),
         signals=as_signals(record.get("signals"), "signals"),
+        reason=record["reason"] if isinstance(record.get("reason"), str) else None,
     )
     turns = as_objects(conversation, "messages")
 
     def add_steps(episode: Episode) -> None:
+        keep_reference(episode, record)
         add_turns(episode, [], turns, episode.intern_tools(as_tools(first_of(record, "tools", "functions"))))
 
     dataset, model = str(record.get("dataset") or ""), str(record.get("model") or "")

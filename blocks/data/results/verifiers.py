@@ -1,10 +1,9 @@
 """verifiers' results: `results.jsonl` up to 0.3.1, and `traces.jsonl` from 0.4.0."""
 
 import json
-from functools import partial
 from typing import Any
 
-from blocks.data.results.records import UNNUMBERED, Reading, add_turns, judged
+from blocks.data.results.records import UNNUMBERED, Reading, add_turns, judged, keep_reference
 from blocks.data.rows.fields import (
     Record,
     as_count,
@@ -43,6 +42,7 @@ def read_rollout(name: str, metadata: Record, record: Record, trajectory: str | 
     )
 
     def add_steps(episode: Episode) -> None:
+        keep_reference(episode, record)
         tools = episode.intern_tools(_tools(record.get("tool_defs") or metadata.get("tools")))
         # `trajectory`, where it was saved, has each request as it was sent.
         for call in as_objects(record.get("trajectory"), "trajectory") or [record]:
@@ -86,7 +86,11 @@ def read_traces(name: str, record: Record, trajectory: str | None) -> Reading:
     )
     env = as_object(record.get("env"), "env")
     dataset = str(env.get("id") or name)
-    add_steps = partial(_add_graph, {} if chosen is None else trace, calls)
+
+    def add_steps(episode: Episode) -> None:
+        keep_reference(episode, as_object(record.get("task") or trace.get("task"), "task").get("data"))
+        _add_graph({} if chosen is None else trace, calls, episode)
+
     model = calls[0].get("model") if calls else None
     return Reading(outcome, add_steps, str(env.get("name") or dataset), dataset, model, names)
 

@@ -41,13 +41,9 @@ class Json:
         if given is NOT_JSON:
             return Score(0, signals={"parsed": 0.0}, reason="The reply holds no valid JSON.")
         fault = difference(expected, given) if has_reference else None
-        # In a worker, since a schema's patterns may backtrack.
-        if (
-            not fault
-            and schema is not None
-            and (found := call_in_worker(f"{__name__}:misfit", [schema, given], SECONDS))
-        ):
-            fault = excerpt(found, 200)
+        if not fault and schema is not None:
+            # In a worker, since a schema's patterns may backtrack.
+            fault = excerpt(call_in_worker(f"{__name__}:misfit", [schema, given], SECONDS) or "", 200)
         return Score(not fault, signals={"parsed": 1.0}, reason=fault)
 
     def _schema(self, task: Task) -> dict[str, Any] | None:
@@ -84,10 +80,9 @@ def difference(expected: Any, given: Any, path: str = "$") -> str | None:
     if same(expected, given):
         return None
     if isinstance(expected, dict) and isinstance(given, dict):
-        key = next(
-            k for k in expected | given if k not in expected or k not in given or not same(expected[k], given[k])
-        )
-        if key in expected and key in given:
+        both = expected.keys() & given.keys()
+        key = next(key for key in expected | given if key not in both or not same(expected[key], given[key]))
+        if key in both:
             return difference(expected[key], given[key], f"{path}.{key}")
         return f"{path}.{excerpt(str(key))} is {'missing' if key in expected else 'not in the reference'}."
     if isinstance(expected, list) and isinstance(given, list) and len(expected) == len(given):

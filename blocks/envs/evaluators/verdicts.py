@@ -55,11 +55,8 @@ def _own_traceback(error: Exception) -> str | None:
         return owner_of(frame.filename) in ("rollflow", "python") and not frame.filename.startswith("<")
 
     shown = traceback.TracebackException.from_exception(error)
-    own = list(
-        dropwhile(lambda f: owner_of(f.filename) in ("rollflow", "python") and f.filename[0] != "<", shown.stack)
-    )
-    shown.stack = traceback.StackSummary.from_list(own)
-    return "".join(shown.format()).rstrip() if own else None
+    shown.stack = traceback.StackSummary.from_list(dropwhile(is_ours, shown.stack))
+    return "".join(shown.format()).rstrip() if shown.stack else None
 
 
 def _named(evaluate: Callable[..., Any]) -> str:
