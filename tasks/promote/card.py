@@ -41,9 +41,13 @@ def evidence_table(decision: dict[str, Any]) -> str:
         interval = result["interval"] and "{:+.3f} to {:+.3f}".format(*result["interval"])
         return [name, result["tasks"], result["baseline"], result["candidate"], result["delta"], interval]
 
-    rows = [*(row(env, result) for env, result in decision["envs"].items()), row("all", decision)]
-    interval = f"{decision['confidence'] * 100:.4g}% interval"
-    return markdown.table(["environment", "tasks", "incumbent", "candidate", "change", interval], rows)
+    rows = []
+    for env, result in decision["envs"].items():
+        signals = result.get("signals", {})
+        rows += [row(env, result), *(row(f"{env}, signal {name}", part) for name, part in signals.items())]
+    interval = markdown.interval_name(decision["confidence"])
+    header = ["environment", "tasks", "incumbent", "candidate", "change", interval]
+    return markdown.table(header, [*rows, row("all", decision)])
 
 
 def evidence_chart(decision: dict[str, Any], min_delta: float) -> str:
