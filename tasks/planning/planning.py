@@ -7,6 +7,7 @@ from pathlib import Path
 
 from blocks.backends.registry import host_of
 from blocks.data import registry as named_datasets
+from blocks.envs.agents import needs_model
 from blocks.envs.catalog import Source, open_source
 from blocks.plan import EnvPlan, Plan, Splits
 from rollflow.config.compose import Composed, source_id
@@ -114,11 +115,11 @@ def _plan_env(plan: Plan, index: int, entrypoint: Entrypoint | None) -> None:
                 f"{VERIFIERS_OWNER}/{id.value}."
             )
 
-    agent, evaluators = load_agent_and_evaluators(
-        plan, view, place, Provided(own, entrypoint), partial(_reopened, composed, index)
-    )
+    provided = Provided(own, entrypoint)
+    agent, evaluators = load_agent_and_evaluators(plan, view, place, provided, partial(_reopened, composed, index))
+    calls_model = agent.needs_model if agent else needs_model(view.agent()[0], provided.agent)
 
-    workloads = plan_workloads(plan, view, place, needs_model=agent is None or agent.needs_model)
+    workloads = plan_workloads(plan, view, place, calls_model)
     counted = workloads["rl"] or workloads["main"] or workloads["gate"]
     assert counted is not None
     counts = {"num_examples": counted.num_examples, "rollouts_per_example": counted.attempts}

@@ -85,10 +85,15 @@ def load_agent(
         _check_tasks(harbor, sandboxes)
     if harbor or uses_sandbox or sandbox.backend:
         sandboxes.check_machine()
-    needs_model = not isinstance(agent, OracleAgent | NopAgent)
+    calls_model = not isinstance(agent, OracleAgent | NopAgent)
     run, identity = Sandboxed(run, sandboxes, uses_sandbox).run, digest(identity, sandboxes.identity)
     users_part = (source, args) if name in AGENTS else agent
-    return LoadedAgent(run, identity, True, needs_model, plugins, (users_part, sandboxes.identity))
+    return LoadedAgent(run, identity, True, calls_model, plugins, (users_part, sandboxes.identity))
+
+
+def needs_model(config: AgentConfig, own: Any) -> bool:
+    """By its name, for an agent that cannot be loaded because something that it needs is missing."""
+    return AGENTS.get(_name_and_args(config, own)[0] or "") not in (OracleAgent, NopAgent)
 
 
 def _name_and_args(config: AgentConfig, own: Any) -> tuple[str | None, Mapping[str, Any]]:
