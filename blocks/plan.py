@@ -106,6 +106,14 @@ class EnvPlan:
         return self.source.dataset if self.main and self.main.phase == "train" else self.evaluated_dataset
 
 
+@dataclass(frozen=True)
+class TrainingFile:
+    path: Path
+    name: str
+    """As the run file has it."""
+    weight: float | None = None
+
+
 @dataclass
 class Plan:
     composed: Composed
@@ -116,8 +124,8 @@ class Plan:
     """Name, id and counts of every environment, the missing ones too."""
     env_sources: dict[str, tuple[Any, str]] = field(default_factory=dict)
     """Values that an environment itself supplied, by dotted key."""
-    train_file: Path | None = None
-    val_file: Path | None = None
+    train_files: list[TrainingFile] = field(default_factory=list)
+    val_files: list[TrainingFile] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     round: int = 1

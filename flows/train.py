@@ -6,7 +6,8 @@ from blocks.plan import Plan
 from flows.engine.graph import Graph, Node
 from flows.eval import roll_out_and_score
 from tasks.curate.stage import Curate
-from tasks.dataset.stage import LoadTasks, LoadTrainingFile
+from tasks.dataset.stage import LoadTasks
+from tasks.dataset.training_files import LoadTrainingFile
 from tasks.planning.stage import Resolve, ResolveNextRound
 from tasks.promote.contenders import ResolveContenders
 from tasks.promote.stage import Promote
@@ -18,8 +19,8 @@ from tasks.train.sft.stage import SupervisedTraining
 
 def train(graph: Graph, plan: Plan) -> None:
     models = graph.add("resolve", Resolve)
-    rows = file = [graph.add("dataset", LoadTrainingFile.for_training, after=models)] if plan.train_file else []
-    validation = [graph.add("dataset", LoadTrainingFile.for_validation, after=models)] if plan.val_file else []
+    rows = file = [graph.add("dataset", LoadTrainingFile.for_training, after=models)] if plan.train_files else []
+    validation = [graph.add("dataset", LoadTrainingFile.for_validation, after=models)] if plan.val_files else []
     tasks = [graph.add("dataset", LoadTasks, *file, env=env, after=models) for env in plan.envs]
     while True:
         trained: list[Node] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from blocks.files import parse_json_line
 from blocks.storage import Entry
@@ -23,6 +24,11 @@ def tasks_in(path: Path) -> Iterator[Task]:
             if is_masked(line) and is_masked(line := unmasked(line)):
                 raise Missing("A task holds a secret that this process was not given. Put its variable in [run.env].")
             yield Task(**parse_json_line(line))
+
+
+def questions_file(folder: Path, name: str) -> BinaryIO:
+    (folder / QUESTIONS).mkdir(exist_ok=True)
+    return (folder / QUESTIONS / name).open("wb")
 
 
 def questions_in(entry: Entry, name: str) -> Iterator[Question]:

@@ -8,15 +8,16 @@ from blocks.models.weights import Weights
 from blocks.plan import Plan
 from blocks.storage import Entry, Store
 from rollflow.errors import Missing, Outage
-from tasks.dataset.stage import LoadTrainingFile
+from tasks.dataset.training_files import LoadTrainingFile
 from tasks.planning.availability import hosted_model
 from tasks.planning.stage import pin_model, pin_offered
+from tasks.train.sft.mix import files_in
 from tasks.train.sft.stage import prepare
 
 
 def planned_tokens(plan: Plan, models: Entry | None, rows: Entry | None, scratch: Store) -> dict[str, Any]:
     """`models` and `rows` are the outputs of earlier stages, where those are at hand."""
-    if rows is None and plan.train_file is None:
+    if rows is None and not plan.train_files:
         absent = "training.train_file is missing" if plan.config.training.train_file else "the rows come from rollouts"
         return {"unknown": absent}
     if not backend_of(plan).is_billed:
@@ -29,7 +30,8 @@ def planned_tokens(plan: Plan, models: Entry | None, rows: Entry | None, scratch
     rows = rows or LoadTrainingFile.for_training(plan).preview(scratch)
     assert rows is not None
     length = loading.context_length(weights) if models else None
-    return prepare(plan.sft_config(), rows.path / "rows.parquet", None, renderer, length, scratch.root).planned()
+    config, files = plan.sft_config(), files_in(rows, plan)
+    return prepare(config, rows.path / "rows.parquet", None, renderer, length, scratch.root, files).planned()
 
 
 def _with_tokenizer_only(plan: Plan) -> Weights:

@@ -32,7 +32,7 @@ class Needs:
 def needs_of(composed: Composed) -> Needs:
     needs = Needs()
     for key, setting in composed.settings.items():
-        for text in _texts(setting.value) if key[:2] != ("run", "env") else ():
+        for text in texts_in(setting.value) if key[:2] != ("run", "env") else ():
             _add(needs, key, text, setting)
     return needs
 
@@ -82,8 +82,8 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, (Path(folder, name) for name in set(names) - _SKIPPED))
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    for item in value if isinstance(value, list) else ():
-        yield from _texts(item)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from texts_in(item)

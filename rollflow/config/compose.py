@@ -23,6 +23,7 @@ from rollflow.errors import BadInput, did_you_mean
 Command = Literal["train", "eval", "curate"]
 SchemaFor = Callable[[Collection[str]], type[RunFile]]
 """Is given the top-level keys that are set."""
+_TEXT_OR_LIST = (("eval", "task_indices"), ("training", "train_file"))
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,8 @@ def source_id(setting: Setting) -> SourceId:
 def _moved(value: Any, library: Library) -> Any:
     if isinstance(value, list):
         return [_moved(item, library) for item in value]
+    if isinstance(value, dict):
+        return {name: _moved(item, library) for name, item in value.items()}
     return library.moved.get(value, value) if isinstance(value, str) else value
 
 
@@ -168,7 +171,7 @@ def _override(stack: Stack, schema: type[RunFile], key: Key, parts: list[str], t
     value = parse_value(text)
     is_quoted = isinstance(value, str) and text[:1] in "\"'"
     if value is not None and not is_quoted and takes_text(schema, native_key(stack.dialect.renamed(key))):
-        value = value if key == ("eval", "task_indices") and isinstance(value, list) else text
+        value = value if key in _TEXT_OR_LIST and isinstance(value, list) else text
     elif to_native(key, "")[0] == ("training", "logger") and isinstance(value, str):
         value = value.split(",")
     stack.add_value(key, value, f"override {'.'.join(parts)}", Tier.OVERRIDE)

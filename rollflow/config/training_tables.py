@@ -1,11 +1,12 @@
 """The run file's tables for how the model is trained."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollflow.config.distributed_table import DistributedConfig
 from rollflow.config.table import Amount, Count, NonNegative, Positive, Table, Text
+from rollflow.config.values import check_train_files
 
 
 class AsyncConfig(Table):
@@ -23,6 +24,15 @@ class AsyncConfig(Table):
     """Optimiser steps between updates of the sampler's weights."""
     partial_rollout: bool = False
     """Lets a rollout continue across a weight update."""
+
+
+class WeightedFile(Table):
+    """One of several training files."""
+
+    path: Text
+    """A file of conversations, or a registered dataset."""
+    weight: Amount | None = None
+    """Its share of each batch."""
 
 
 class TrainingConfig(Table):
@@ -56,10 +66,10 @@ class TrainingConfig(Table):
     """Tokens in one row. Default: the model's context length."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What happens to a longer row."""
-    train_file: Text | None = None
-    """A file of conversations, or a registered dataset, to train on."""
+    train_file: Annotated[Text | list[Text | WeightedFile] | None, BeforeValidator(check_train_files)] = None
+    """A file of conversations or a registered dataset; or a list of them, each a name or `{ path, weight }`."""
     val_file: Text | None = None
-    """The same, for the validation loss."""
+    """One such file or dataset, for the validation loss."""
     tokenize_and_mask_method: Literal["cumulative", "stepwise"] = "cumulative"
     """In rows without flags, `cumulative` trains every assistant turn and `stepwise` the last."""
     eval_every: Positive | None = None
@@ -94,6 +104,11 @@ class TrainingConfig(Table):
     """Reinforcement learning: leaves out groups whose rewards are all equal."""
     asynchronous: AsyncConfig = Field(default_factory=AsyncConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
+
+    @property
+    def weighted_files(self) -> list[tuple[str, float | None]]:
+        files = [self.train_file] if isinstance(self.train_file, str) else self.train_file or []
+        return [(file, None) if isinstance(file, str) else (file.path, file.weight) for file in files]
 
 
 class WarmStartConfig(Table):

@@ -1,6 +1,8 @@
 """Checks of single values. Each ValueError completes the sentence "<key> ..."."""
 
+import math
 import re
+from typing import Any
 from urllib.parse import urlsplit
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -45,6 +47,22 @@ def check_variable(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("must be the name of an environment variable, not the key itself")
     return name
+
+
+def check_train_files(value: Any) -> Any:
+    """Before pydantic, which would complain once for each form that the value may take."""
+    if value is None or (isinstance(value, str) and value):
+        return value
+    files = [{"path": file} if isinstance(file, str) else file for file in value] if isinstance(value, list) else []
+    tables = [file for file in files if isinstance(file, dict) and file.keys() <= {"path", "weight"}]
+    if not files or tables != files or not all(isinstance(file.get("path"), str) and file["path"] for file in tables):
+        raise ValueError('must be a file, or a list such as [{ path = "a.jsonl", weight = 3 }, ...]')
+    weights = [file["weight"] for file in tables if file.get("weight") is not None]
+    if len(weights) not in (0, len(files)):
+        raise ValueError("must give a weight to every file or to none")
+    if weights and not (all(type(w) in (int, float) and 0 <= w < math.inf for w in weights) and any(weights)):
+        raise ValueError("must have weights that are numbers from 0 up, one of them above 0")
+    return value
 
 
 def parse_indices(text: str) -> list[range]:

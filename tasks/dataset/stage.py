@@ -3,10 +3,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any
 
-from blocks.data.notices import Notices
-from blocks.data.rows import RowWriter, read_rows, sample_row
 from blocks.files import json_line
 from blocks.job import Job
 from blocks.models.lineage import Ancestry, Lineage
@@ -15,7 +13,7 @@ from blocks.plan import EnvPlan, Plan, Workload
 from blocks.storage import Entry, Store
 from blocks.storage.run_folder import read_tasks
 from rollflow import markdown
-from rollflow.digests import digest, file_digest
+from rollflow.digests import digest
 from rollflow.errors import BadInput
 from rollflow.overlap import QuestionIndex
 from rollflow.questions import Question
@@ -24,7 +22,7 @@ from rollflow.secrets import is_masked, masked, unmasked
 from rollflow.wording import counted
 from tasks.dataset import splits
 from tasks.stage import Report, Stage
-from tasks.stored_tasks import QUESTIONS, TRAINING, questions_in
+from tasks.stored_tasks import QUESTIONS, TRAINING, questions_file, questions_in
 
 FORMAT = 4
 _SAMPLES_SHOWN = 3
@@ -73,7 +71,7 @@ class LoadTasks(Stage):
             count = 0
             with ExitStack() as stack:
                 file = stack.enter_context((folder / workload.tasks_file).open("wb"))
-                questions = env.gate and stack.enter_context(_questions_file(folder, workload.tasks_file))
+                questions = env.gate and stack.enter_context(questions_file(folder, workload.tasks_file))
                 for task in tasks:
                     check()
                     file.write(line := masked(json_line(task.to_json())))
@@ -167,11 +165,6 @@ def _index_of(tasks: list[Task]) -> QuestionIndex:
     return QuestionIndex(list(map(Question.of_task, tasks)))
 
 
-def _questions_file(folder: Path, name: str) -> BinaryIO:
-    (folder / QUESTIONS).mkdir(exist_ok=True)
-    return (folder / QUESTIONS / name).open("wb")
-
-
 def _without(tasks: Iterator[Task], is_dropped: Callable[[Task], bool], why: str, notices: list[str]) -> Iterator[Task]:
     dropped, position = 0, len(notices)
     for task in tasks:
@@ -180,57 +173,3 @@ def _without(tasks: Iterator[Task], is_dropped: Callable[[Task], bool], why: str
             notices[position : position + 1] = [f"{dropped} {why}"]
         else:
             yield task
-
-
-class LoadTrainingFile(Stage):
-    """Checks `training.train_file` or `val_file`, before any model loads, and stores it as rows."""
-
-    name = "dataset"
-
-    def __init__(self, plan: Plan, path: Path) -> None:
-        if path.is_dir():
-            raise BadInput(f"{path} is a folder. Name a Parquet, JSON Lines, JSON or CSV file.")
-        self._path, self._training = path, plan.config.training
-        self.key = digest(FORMAT, "rows", file_digest(path), path.name, self._training.tokenize_and_mask_method)
-
-    @classmethod
-    def for_training(cls, plan: Plan) -> Self:
-        assert plan.train_file is not None
-        return cls(plan, plan.train_file)
-
-    @classmethod
-    def for_validation(cls, plan: Plan) -> Self:
-        assert plan.val_file is not None
-        return cls(plan, plan.val_file)
-
-    def build(self, job: Job) -> Entry:
-        return job.store.put(self.name, self.key, lambda folder: self._write(folder, job.check))
-
-    def preview(self, scratch: Store) -> Entry | None:
-        return scratch.put(self.name, self.key, lambda folder: self._write(folder, lambda: None))
-
-    def _write(self, folder: Path, check: Callable[[], None]) -> dict[str, Any]:
-        count, notices = 0, Notices()
-        with RowWriter(folder / "rows.parquet") as writer, _questions_file(folder, TRAINING) as questions:
-            for place, row in read_rows(self._path, self._training.tokenize_and_mask_method, notices):
-                check()
-                # Later stages then name the user's own line.
-                row.source_run = place.replace(str(self._path), self._path.name)
-                writer.write(row)
-                questions.write(masked(json_line(Question.of_messages(row.messages))))
-                count += 1
-        if count == 0:
-            raise BadInput(f"{self._path} holds no rows, so there is nothing to train on. Add some.")
-        said = [notice.replace(str(self._path), self._path.name) for notice in notices.sentences()]
-        return {"rows": count, "content_digest": writer.content_digest, "notices": said}
-
-    def report(self, entry: Entry, job: Job) -> Report:
-        heading = f"# {markdown.escape(self._path.name)}: {entry.metadata['rows']} rows"
-        row, notices = sample_row(entry.path / "rows.parquet"), entry.metadata["notices"]
-        for notice in notices:
-            job.display.notice(f"{self._path.name}: {notice}")
-        mask = markdown.loss_mask(row.messages if row else [])
-        return Report(
-            markdown.document(heading, markdown.bullets(notices), "## A sample loss mask", mask),
-            files={f"data/{self._path.name}.parquet": entry.path / "rows.parquet"},
-        )

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from blocks.backends.registry import host_of
 from blocks.data import registry as named_datasets
 from blocks.envs.agents import needs_model
 from blocks.envs.catalog import Source, open_source
-from blocks.plan import EnvPlan, Plan, Splits
+from blocks.plan import EnvPlan, Plan, Splits, TrainingFile
 from rollflow.config.compose import Composed, source_id
 from rollflow.config.dialects import VERIFIERS_OWNER
 from rollflow.config.per_env import EnvSettings
@@ -79,12 +80,24 @@ def _plan_training(plan: Plan) -> None:
     for logger in set(training.logger).intersection(_LOGGER_EXTRAS):
         if importlib.util.find_spec(logger) is None:
             plan.missing.append(f"training.logger needs {logger}. Run: pip install {logger}")
-    for key, split in () if not plan.has_sft else (("train_file", "train"), ("val_file", "val")):
-        if setting := settings.get(("training", key)):
-            with plan.gathering(setting.source):
-                files = rows_files(setting)
-                setattr(plan, key, files.get(split, files["train"]))
-                plan.val_file = plan.val_file or files.get("val")
+    if plan.has_sft:
+        _find_training_files(plan)
+
+
+def _find_training_files(plan: Plan) -> None:
+    settings, missing_before = plan.composed.settings, len(plan.missing)
+    for name, weight in plan.config.training.weighted_files:
+        setting = settings["training", "train_file"]
+        with plan.gathering(setting.source):
+            files = rows_files(replace(setting, value=name))
+            plan.train_files.append(TrainingFile(files["train"], name, weight))
+            plan.val_files += [TrainingFile(files["val"], name)] if "val" in files else []
+    if len(plan.missing) > missing_before:  # A dry run must not count a part of the mix as the whole.
+        plan.train_files = []
+    if setting := settings.get(("training", "val_file")):
+        with plan.gathering(setting.source):
+            files = rows_files(setting)
+            plan.val_files = [TrainingFile(files.get("val", files["train"]), setting.value)]
 
 
 def rows_files(setting: Setting) -> Mapping[str, Path]:

@@ -13,8 +13,9 @@ _FILLER = (-1, 0)
 
 def places_of(rows: TokenizedRows, batch: Sequence[int]) -> list[tuple[int, int]]:
     """A row and a part of it, for each sample. The longest come first, so that a pass has little padding."""
-    lengths = {(row, part): stop - start for row in batch for part, (start, stop) in enumerate(rows.spans[row])}
-    return sorted(lengths, key=lengths.__getitem__, reverse=True)
+    # A list, since a small file with a large weight puts a row in one batch twice.
+    places = [(stop - start, row, part) for row in batch for part, (start, stop) in enumerate(rows.spans[row])]
+    return [(row, part) for _, row, part in sorted(places, key=lambda place: -place[0])]
 
 
 def in_order(rows: TokenizedRows, batches: list[list[tuple[int, int]]], width: int) -> Dataset:

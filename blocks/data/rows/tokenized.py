@@ -22,6 +22,8 @@ class TokenizedRows:
     """The rows of each episode."""
     counts: Counter[str] = field(default_factory=Counter)
     """Rows that were dropped, truncated or split, by what happened."""
+    files: list[int] = field(default_factory=list)
+    """For each row, which of the training files it is from."""
 
     def __len__(self) -> int:
         return len(self.spans)

@@ -17,6 +17,7 @@ from blocks.storage.buckets import Bucket
 from blocks.storage.entries import MANIFEST
 from blocks.storage.file_digests import content_digest
 from blocks.storage.shared import mirror_of, registry_folder
+from flows.executors.needs import texts_in
 from rollflow.errors import Outage
 
 _DATASET_KEYS = {"id", "train", "val", "dataset", "train_file", "val_file"}
@@ -79,7 +80,7 @@ def unpack(packed: dict[str, Any], volume: Bucket, laid_out: dict[str, str]) -> 
 def _datasets(plan: Plan) -> Iterator[tuple[Path, Path]]:
     root = registry_folder("datasets")
     for key, setting in plan.composed.settings.items():
-        if key[-1] in _DATASET_KEYS and (found := named_datasets.find(str(setting.value))):
+        for found in filter(None, map(named_datasets.find, texts_in(key[-1] in _DATASET_KEYS and setting.value))):
             for file in (root / found.name / f"{found.version}.json", *found.files.values()):
                 yield rollflow_home() / "datasets" / file.relative_to(root), file
 

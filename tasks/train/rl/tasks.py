@@ -2,17 +2,16 @@
 
 import itertools
 import math
-import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from blocks.plan import Plan, Workload
 from blocks.storage import Entry
-from rollflow.digests import derive_seed
 from rollflow.errors import StageFailed
 from rollflow.records import Task
 from tasks.stored_tasks import HELD_OUT, VALIDATION, held_out_elsewhere, tasks_in
+from tasks.train.schedule import mixed
 
 T = TypeVar("T")
 
@@ -63,20 +62,3 @@ class TaskSchedule:
     def _read(self, env: str, workload: Workload | None) -> list[Task]:
         assert workload is not None
         return list(tasks_in(self._entries[env].path / workload.tasks_file))
-
-
-def mixed(tasks: Mapping[str, Sequence[T]], weights: Mapping[str, float], seed: int) -> Iterator[tuple[str, T]]:
-    """Environments take turns in proportion to their weights, as evenly as whole tasks allow."""
-    streams = {env: _epochs(tasks[env], derive_seed(seed, env)) for env in tasks if weights[env]}
-    owed = dict.fromkeys(streams, 0.0)
-    while True:
-        for env in owed:
-            owed[env] += weights[env]
-        env = max(owed, key=owed.__getitem__)
-        owed[env] -= sum(weights.values())
-        yield env, next(streams[env])
-
-
-def _epochs(tasks: Sequence[T], seed: int) -> Iterator[T]:
-    for epoch in itertools.count():
-        yield from random.Random(derive_seed(seed, epoch)).sample(tasks, len(tasks))

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
@@ -17,6 +17,7 @@ from rollflow.errors import StageFailed
 from rollflow.records import Sample
 from tasks.train.checkpoints import Checkpoints
 from tasks.train.schedule import learning_rate_at
+from tasks.train.sft.mix import MixedFile, shares, weighted_epochs
 
 
 @dataclass
@@ -24,11 +25,18 @@ class SupervisedLoop:
     config: RunFile
     rows: TokenizedRows
     validation: TokenizedRows | None
+    files: Sequence[MixedFile] = ()
 
     @cached_property
     def total_steps(self) -> int:
         training = self.config.training
-        return training.max_steps or sum(len(self._batches(epoch)) for epoch in range(training.epochs))
+        return training.max_steps or sum(map(len, islice(self._epochs(), training.epochs)))
+
+    @cached_property
+    def mix(self) -> list[dict[str, Any]]:
+        """What each of several files gives to the whole run."""
+        batches = (rows for rows, _ in islice(self.steps(), self.total_steps))
+        return shares(self.rows, self.files, batches) if self.files else []
 
     def run(self, trainer: Trainer, checkpoints: Checkpoints, on_point: Callable[[Point], None]) -> list[Point]:
         """Gives the curve: a point for each step."""
@@ -53,7 +61,7 @@ class SupervisedLoop:
 
     def data(self, on_point: Callable[[Point], None]) -> SupervisedData:
         """The same steps, for a backend that has its own loop."""
-        batches, epoch = [rows for rows, _ in islice(self.steps(), self.total_steps)], len(self._batches(0))
+        batches, epoch = [rows for rows, _ in islice(self.steps(), self.total_steps)], len(next(self._epochs()))
         every = self.config.training.eval_every or min(epoch, self.total_steps)
         rates = [learning_rate_at(step, self.total_steps, self.config.training) for step in range(self.total_steps)]
         return SupervisedData(self.rows, batches, rates, self.validation, every, on_point)
@@ -67,19 +75,22 @@ class SupervisedLoop:
 
     def figures(self, curve: list[Point]) -> dict[str, Any]:
         last = {"val_loss": curve[-1]["val_loss"]} if "val_loss" in curve[-1] else {}
-        return {"rows": len(self.rows), "row_counts": self.rows.counts, **last}
+        mix = {"files": self.mix} if self.mix else {}
+        return {"rows": len(self.rows), "row_counts": self.rows.counts, **mix, **last}
 
     def steps(self) -> Iterator[tuple[list[int], bool]]:
         """Each step's rows and whether it ends an epoch, without end."""
-        for epoch in count():
-            batches = self._batches(epoch)
+        for batches in self._epochs():
             yield from ((batch, batch is batches[-1]) for batch in batches)
 
-    def _batches(self, epoch: int) -> list[list[int]]:
-        """Drawn from the epoch's number alone, so that a resume needs only the step."""
-        episodes = self.rows.episodes
-        order = random.Random(derive_seed(self.config.seed, epoch)).sample(episodes, len(episodes))
-        return self.rows.batches(order, self.config.data.train_batch_size)
+    def _epochs(self) -> Iterator[list[list[int]]]:
+        """The batches of each. They are drawn from the seed alone, so that a resume needs only the step."""
+        episodes, seed = self.rows.episodes, self.config.seed
+        if any(file.weight for file in self.files):
+            orders = weighted_epochs(self.rows, self.files, seed)
+        else:
+            orders = (random.Random(derive_seed(seed, epoch)).sample(episodes, len(episodes)) for epoch in count())
+        return (self.rows.batches(order, self.config.data.train_batch_size) for order in orders)
 
     def _step(self, trainer: Trainer, samples: list[Sample], step: int) -> Point:
         """Every trained token weighs the same, however the batch is cut into passes."""

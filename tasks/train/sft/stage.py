@@ -1,6 +1,6 @@
 import itertools
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -13,6 +13,7 @@ from rollflow.errors import StageFailed
 from rollflow.rendering import Renderer
 from rollflow.wording import counted
 from tasks.train.checkpoints import Checkpoints
+from tasks.train.sft.mix import MixedFile, files_in, share_notice
 from tasks.train.special_tokens import out_of_reach, unheeded_by_peft, untrained_notice
 from tasks.train.stage import Training
 
@@ -33,7 +34,9 @@ class SupervisedTraining(Training):
         if validation is None and rows.metadata.get("val_rows"):
             self._validation = rows.path / "val.parquet"
         self._data_digest = rows.metadata["content_digest"]
+        self._files = files_in(rows, plan)
         inputs = [FORMAT, self._data_digest, validation and validation.metadata["content_digest"]]
+        inputs += map(astuple, self._files)
         super().__init__(plan, plan.sft_config(), plan.student(models), inputs, "sft" if plan.has_rl else "training")
 
     def train(self, run: TrainingRun, renderer: Renderer) -> Trained:
@@ -56,8 +59,9 @@ class SupervisedTraining(Training):
                 bar(min(next(rendered), self._row_count))
 
             length = loading.context_length(self._start)
-            loop = prepare(self._config, self._rows, self._validation, renderer, length, run.work, on_row)
+            loop = prepare(self._config, self._rows, self._validation, renderer, length, run.work, self._files, on_row)
         notices = [*renderer.notices, *(f"{counted(count, 'row')} {what}." for what, count in loop.rows.counts.items())]
+        notices += map(share_notice, loop.mix)
         if loop.validation is not None:
             notices += [f"{counted(count, 'validation row')} {what}." for what, count in loop.validation.counts.items()]
         if self._plan.model.lora_rank:
@@ -98,6 +102,7 @@ def prepare(
     renderer: Renderer,
     context_length: int | None,
     work: Path,
+    files: Sequence[MixedFile] = (),
     on_row: Callable[[], None] = lambda: None,
 ) -> "SupervisedLoop":
     from tasks.train.sft.loop import SupervisedLoop
@@ -105,7 +110,7 @@ def prepare(
 
     limits = [limit for limit in (config.training.max_length, context_length) if limit]
     settings = (renderer, min(limits, default=None), config.training.overlong, on_row)
-    rows = tokenize(rows_file, work / "rows.tokens", *settings)
+    rows = tokenize(rows_file, work / "rows.tokens", *settings, [file.rows for file in files])
     validation = validation_file and tokenize(validation_file, work / "val.tokens", *settings)
     if not rows:
         causes = "; ".join(f"{count} {what}" for what, count in rows.counts.items())
@@ -113,4 +118,4 @@ def prepare(
             f"No row is left to train on ({causes}). Rows need an assistant turn that is trainable, "
             "within training.max_length."
         )
-    return SupervisedLoop(config, rows, validation)
+    return SupervisedLoop(config, rows, validation, files)

@@ -1,7 +1,9 @@
 """Renders rows into the student's tokens, before any weights load."""
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -22,10 +24,12 @@ def tokenize(
     max_length: int | None,
     overlong: Literal["drop", "truncate", "error"],
     on_row: Callable[[], None],
+    file_lengths: Sequence[int] = (),
 ) -> TokenizedRows:
-    tokenized, offset, previous = TokenizedRows(out), 0, None
+    """`file_lengths` says where the rows of one training file end, and the next one's begin."""
+    tokenized, offset, previous, ends = TokenizedRows(out), 0, None, list(accumulate(file_lengths))
     with out.open("wb") as file:
-        for _, row in read_rows(rows_file):
+        for position, (_, row) in enumerate(read_rows(rows_file)):
             on_row()
             spans = []
             for sample in _fitting_samples(row, renderer, max_length, overlong, tokenized.counts):
@@ -34,10 +38,12 @@ def tokenize(
                 file.write(tokens.tobytes())
                 spans.append((offset, offset := offset + len(tokens)))
             if spans:
-                if previous is None or not _continues(previous, row):
+                source = bisect_right(ends, position)
+                if previous is None or source != tokenized.files[-1] or not _continues(previous, row):
                     tokenized.episodes.append([])
                 tokenized.episodes[-1].append(len(tokenized))
                 tokenized.spans.append(spans)
+                tokenized.files.append(source)
                 previous = row
     return tokenized
 

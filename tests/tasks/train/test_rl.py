@@ -15,7 +15,7 @@ from rollflow.errors import StageFailed
 from rollflow.records import Episode, Outcome, Step, Task
 from tasks.train.algorithms import algorithm_of
 from tasks.train.algorithms.base import Algorithm, Group, episode_samples
-from tasks.train.rl.tasks import mixed
+from tasks.train.schedule import mixed
 from tests.support.files import ROOT, read_lines, write, write_lines
 from tests.support.without_prefect import leave_out_prefect
 
