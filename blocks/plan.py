@@ -91,6 +91,8 @@ class EnvPlan:
     """Reinforcement learning's rollouts; `attempts` is the size of a group."""
     validation: Workload | None
     weight: float
+    selection: Workload | None = None
+    """In a sweep, the rollouts that trials are compared on. They are of the validation tasks."""
 
     @property
     def footprints(self) -> list[Footprint]:
@@ -128,7 +130,15 @@ class Plan:
     val_files: list[TrainingFile] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    idle: dict[Key, str] = field(default_factory=dict)
+    """The keys that were given and have no effect, with the reason."""
     round: int = 1
+    trials: "list[Plan]" = field(default_factory=list)
+    """Of a sweep. They train, and this plan does what comes before and after."""
+    trial: int = 0
+    """Which of those this is, from 1. It is 0 for a stage that they all share."""
+    sweep_seed: int | None = None
+    """In a trial, the seed of the run."""
 
     @property
     def config(self) -> RunFile:
@@ -140,7 +150,7 @@ class Plan:
 
     @property
     def has_rl(self) -> bool:
-        return self.trains and self.config.training.method != "sft"
+        return self.trains and any(plan.config.training.method != "sft" for plan in self.trials or [self])
 
     @property
     def has_sft(self) -> bool:
@@ -152,13 +162,23 @@ class Plan:
         return self.config.seed if self.round == 1 else derive_seed(self.config.seed, self.round)
 
     @property
+    def run_seed(self) -> int:
+        """For held-out and validation tasks, which all trials must see alike."""
+        return self.config.seed if self.sweep_seed is None else self.sweep_seed
+
+    @property
     def round_suffix(self) -> str:
         return f" round {self.round}" if self.trains and self.config.rounds > 1 else ""
 
     @property
+    def trial_suffix(self) -> str:
+        return f" trial {self.trial}" if self.trial else ""
+
+    @property
     def round_folder(self) -> Path:
-        """Within the run folder. The last round's files lie at its top."""
-        return Path(f"rounds/{self.round}" if self.trains and self.round < self.config.rounds else "")
+        """Within the run folder. The last round's files lie at its top, and each trial has a folder in its round's."""
+        folder = Path(f"rounds/{self.round}" if self.trains and self.round < self.config.rounds else "")
+        return folder / "trials" / str(self.trial) if self.trial else folder
 
     def student(self, models: Entry) -> Weights:
         return Weights.from_json(models.metadata[str(self.model.name)])
@@ -185,8 +205,9 @@ class Plan:
 
     def note_idle(self, reason: str, *prefixes: Key) -> None:
         """A notice that the keys given under `prefixes` have no effect."""
-        if keys := [self.composed.label(key) for prefix in prefixes for key in self.composed.settings.under(prefix)]:
-            self.notices.append(f"No effect: {', '.join(keys)} ({reason}).")
+        if keys := [key for prefix in prefixes for key in self.composed.settings.under(prefix)]:
+            self.idle |= dict.fromkeys(keys, reason)
+            self.notices.append(f"No effect: {', '.join(map(self.composed.label, keys))} ({reason}).")
 
     @contextmanager
     def gathering(self, place: str) -> Iterator[None]:
@@ -211,7 +232,7 @@ class Plan:
 
     def policies(self) -> list[PolicySpec]:
         """Of rollouts and of judges."""
-        rollouts = [env.main.policy for env in self.envs if env.main]
+        rollouts = [env.main.policy for plan in self.trials or [self] for env in plan.envs if env.main]
         judges = [evaluator.policy for env in self.envs for evaluator in env.evaluators]
         return [policy for policy in (*rollouts, *judges) if policy]
 
@@ -224,7 +245,7 @@ class Plan:
         """Environments on one endpoint share the run's limit, or the largest of their own if that is higher."""
         run_wide = (None if self.trains else self.config.eval.concurrency) or self.config.rollout.concurrency or 0
         limits: dict[str, int] = {}
-        for env in self.envs:
+        for env in (env for plan in self.trials or [self] for env in plan.envs):
             users = [(e.policy, e.concurrency) for e in env.evaluators]
             if env.main:
                 users.append((env.main.policy, max(env.main.concurrency, run_wide)))

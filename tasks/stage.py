@@ -27,6 +27,15 @@ class Report:
     """Of promote: the incumbent has changed, so the gate is run again."""
 
 
+def failed_output(reason: str) -> Entry:
+    """Stands for what a sweep's failed trial would have made. It is never stored, so a rerun tries again."""
+    return Entry(Path(), {}, {"failure": reason})
+
+
+def failure_of(entry: Entry) -> str | None:
+    return entry.metadata.get("failure") if entry.path == Path() else None
+
+
 class Stage(ABC):
     """Made from the plan and the outputs of earlier stages. Only `build` may cost anything."""
 

@@ -40,6 +40,8 @@ def questions_in(entry: Entry, name: str) -> Iterator[Question]:
 def held_out_elsewhere(entries: Mapping[str, Entry], kinds: Iterable[str] = (HELD_OUT,)) -> dict[str, set[int]]:
     """By environment, the positions of its training tasks that another one keeps among its tasks of `kinds`."""
     found: dict[str, set[int]] = {env: set() for env in entries}
+    if any(entry.metadata.get("compares_trials") for entry in entries.values()):
+        kinds = {*kinds, VALIDATION}
     for keeper, kind in ((env, kind) for env in entries for kind in kinds) if len(entries) > 1 else ():
         index = QuestionIndex(list(questions_in(entries[keeper], kind)))
         for env in entries.keys() - {keeper}:

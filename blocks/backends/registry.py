@@ -66,6 +66,7 @@ def policy_pool(plan: Plan | None = None) -> PolicyPool:
     limits: Any = ()
     if plan:
         # The gate samples the old weights beside the new, which only a LoRA lets one server do.
-        models = len(plan.local_models()) + (plan.trains and not plan.model.lora_rank)
+        has_whole_weights = plan.trains and not all(each.model.lora_rank for each in plan.trials or [plan])
+        models = len(plan.local_models()) + has_whole_weights
         limits = (plan.endpoint_limits(), plan.config.data.max_prompt_length, VllmUse(plan.model, models, plan.has_rl))
     return PolicyPool(*limits, hosted_sampler=lambda remote, *rest: host_of(remote).sampler(remote, *rest))

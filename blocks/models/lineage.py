@@ -48,7 +48,8 @@ class Lineage:
         self._bucket = storage().at("lineage")
 
     def record(self, trained: Weights, start: Weights, sets: Iterable[Iterable[Question]]) -> None:
-        stored = {}
+        """Adds to an earlier record: a sweep may validate a checkpoint that another run trained."""
+        stored = (self._read(str(trained.checkpoint)) or {}).get("sets", {})
         for questions in sets:
             lines = sorted({masked(json_line(question)) for question in questions})
             name = hashlib.sha256(data := b"".join(lines)).hexdigest()[:32]

@@ -56,7 +56,7 @@ def _kind_of(composed: Composed) -> Kind:
     under = composed.settings.under
     if under(("nightly",)):
         return "nightly"
-    if composed.config.model.name and (under(("training",)) or under(("promote",)) or under(("curate",))):
+    if composed.config.model.name and any(under((table,)) for table in ("training", "promote", "curate", "sweep")):
         return "train"
     return "nightly" if under(("schedule",)) else "eval"
 

@@ -32,9 +32,9 @@ def command_of(kind: Kind) -> Literal["train", "eval"]:
 
 def plan_for(request: Request) -> Plan:
     plan = make_plan(connected(request))
-    if plan.trains:
-        check_curation(plan)
-        _check_groups(plan)
+    for trial in (plan.trials or [plan]) if plan.trains else ():
+        check_curation(trial)
+        _check_groups(trial)
     return plan
 
 

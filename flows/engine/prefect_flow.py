@@ -25,11 +25,12 @@ from blocks.prefect.outages import refusal
 from blocks.prefect.registration import watched
 from flows.engine.executor import Executor, OpenExecutors, StageResult, run_here
 from flows.engine.failures import explained
-from flows.engine.graph import Graph, Node
+from flows.engine.graph import Graph, Node, flat
 from flows.engine.logs import FlowDisplay
 from flows.engine.run_record import RunRecord, StageRun
-from rollflow.errors import Interrupted, Outage, RollflowError
+from rollflow.errors import Interrupted, Outage, RollflowError, StageFailed
 from rollflow.secrets import redact
+from tasks.stage import Report, failed_output, failure_of
 
 
 def flow_options(kind: str) -> dict[str, Any]:
@@ -146,6 +147,9 @@ class _Tasks:
         )
         def run_stage(inputs: list[Any]) -> State:
             started = time.monotonic()
+            if node.plan.trial and (failed := next(filter(failure_of, flat(inputs)), None)):
+                stage_run.report = Report("")
+                return Completed(name="Skipped", data=failed)
             stage_run.cached, stage_run.error = False, None
             try:
                 result = self._try(node, inputs)
@@ -155,12 +159,21 @@ class _Tasks:
                 return Completed(name="Cached" if result.cached else "Completed", data=result.entry)
             except Exception as error:
                 stage_run.error = self._explained(error, node)
+                if node.may_fail and isinstance(stage_run.error, StageFailed):
+                    return self._drop_trials(node, stage_run)
             finally:
                 stage_run.seconds += time.monotonic() - started
             raise stage_run.error  # Outside the handler, so that Prefect logs no unredacted cause.
 
         inputs, waits = node.gather(self._futures.__getitem__), [self._futures[node.after]] if node.after else []
         self._futures[node] = cast(Any, run_stage).submit(inputs, wait_for=waits)
+
+    def _drop_trials(self, node: Node, stage_run: StageRun) -> State:
+        """The task must complete, or Prefect would hold back the other trials."""
+        stage_run.dropped, stage_run.error = str(stage_run.error), None
+        stage_run.report = stage_run.report or Report("")
+        self._job.display.notice(f"{node.title} failed, and the sweep goes on without it: {stage_run.dropped}")
+        return Completed(name="TrialFailed", message=stage_run.dropped, data=failed_output(stage_run.dropped))
 
     def _try(self, node: Node, inputs: list[Any]) -> StageResult:
         deadline = node.settings.timeout and time.monotonic() + node.settings.timeout

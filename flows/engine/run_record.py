@@ -3,7 +3,8 @@
 import re
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from blocks.files import replacing, write_json
@@ -28,9 +29,11 @@ class StageRun:
     work_pool: str | None = None
     report: Report | None = None
     error: RollflowError | None = None
+    dropped: str | None = None
+    """Why it failed, where that cost a sweep only some of its trials."""
 
     def describe(self) -> dict[str, Any]:
-        extras = {"work_pool": self.work_pool, "error": self.error and str(self.error)}
+        extras = {"work_pool": self.work_pool, "error": str(self.error) if self.error else self.dropped}
         return {"cached": self.cached, "seconds": round(self.seconds, 2)} | {k: v for k, v in extras.items() if v}
 
 
@@ -59,6 +62,7 @@ class RunRecord:
     def keep(self, node: Node, result: StageResult) -> None:
         """Written stage by stage, so that a run that is killed still has what it finished."""
         report, files = result.report, {node.folder / name: path for name, path in result.report.files.items()}
+        files |= self._files_of_winner(node, report)
         for name, path in files.items():
             link_or_copy(path, self.folder.path / name)
         lines = {name.as_posix(): count_lines(path) for name, path in files.items() if _COUNTED.search(name.as_posix())}
@@ -69,7 +73,8 @@ class RunRecord:
             self.stages[node].report, self.stages[node].work_pool = report, result.work_pool
             self._lines |= lines
             self._uses.update(f"{path.parent.name}/{path.name}" for path in (result.entry.path, *report.uses))
-            scored = [n.env for n, _ in self._reports() if n.name == "score" and n.env and not n.folder.name]
+            last = (n for n, _ in self._reports() if not replace(n.plan, trial=0).round_folder.name)
+            scored = [n.env for n in last if n.name == "score" and n.env]
             envs = {
                 env.name: {
                     "dataset": env.main_dataset,
@@ -80,9 +85,18 @@ class RunRecord:
             self.folder.update(envs=redact_tree(envs), uses=sorted(self._uses), lines=self._lines)
             self.folder.share_record()
 
-    def _reports(self) -> list[tuple[Node, Report]]:
-        """Without the gate's: its figures are the promotion's to give."""
-        return [(node, stage.report) for node, stage in list(self.stages.items()) if stage.report and not node.side]
+    def _files_of_winner(self, sweep: Node, report: Report) -> dict[Path, Path]:
+        """They also go where a run without a sweep has them."""
+        won = self._reports({sweep.plan.round: report}) if "sweep" in report.summary else ()
+        own = (r.files for node, r in won if node.plan.trial and node.plan.round == sweep.plan.round)
+        return {sweep.folder / name: path for files in own for name, path in files.items()}
+
+    def _reports(self, sweeps: dict[int, Report] | None = None) -> list[tuple[Node, Report]]:
+        """Without those of trials that lost, and without the gate's: its figures are the promotion's to give."""
+        done = [(node, stage.report) for node, stage in list(self.stages.items()) if stage.report and not node.side]
+        sweeps = sweeps or {node.plan.round: report for node, report in done if "sweep" in report.summary}
+        winners = {round: report.summary["sweep"]["winner"]["trial"] for round, report in sweeps.items()}
+        return [(n, report) for n, report in done if not n.plan.trial or winners.get(n.plan.round) in n.trials]
 
     def fail(self, error: RollflowError) -> None:
         """One outage breaks several calls, and is told once."""

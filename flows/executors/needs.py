@@ -31,7 +31,7 @@ class Needs:
 
 def needs_of(composed: Composed) -> Needs:
     needs = Needs()
-    for key, setting in composed.settings.items():
+    for key, setting in (item for each in composed.trials or [composed] for item in each.settings.items()):
         for text in texts_in(setting.value) if key[:2] != ("run", "env") else ():
             _add(needs, key, text, setting)
     return needs

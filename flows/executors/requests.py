@@ -103,8 +103,8 @@ def received(result: dict[str, Any]) -> StageResult:
 
 
 def _node_of(request: StageRequest, plan: Plan) -> Node:
-    if request.stage == "train":
-        backend_of(plan).check_machine(plan)
+    for trial in (plan.trials or [plan]) if request.stage == "train" else ():
+        backend_of(trial).check_machine(trial)
     node = next((node for node in build(flow_of(request.kind), plan).nodes if node.id == request.node), None)
     # A worker need not have what only other stages use, such as the sandbox of another environment.
     if node is None or (plan.missing and node.env is None and node.make is not SupervisedTraining):

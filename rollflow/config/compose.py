@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollflow import secrets
+from rollflow.config import sweep
 from rollflow.config.dialects import Dialect, native_key, to_native
 from rollflow.config.documents import SUFFIXES, Key, Library, parse_value
 from rollflow.config.endpoints import SavedEndpoints, apply_named_endpoints
@@ -54,6 +55,10 @@ class Composed:
     notices: list[str]
     library: Library = field(repr=False)
     dialect: Dialect = field(default_factory=Dialect, repr=False)
+    trials: "tuple[Composed, ...]" = field(default=(), repr=False)
+    """Of a sweep."""
+    trial: Mapping[str, Any] = field(default_factory=dict)
+    """In one of those, the value of each swept key."""
 
     @property
     def name(self) -> str:
@@ -108,7 +113,18 @@ class Composed:
 
 def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | None = None) -> Composed:
     secrets.remember_environment()
-    stack, library = Stack(), request.sent or Library()
+    run = _compose(request, schema_for, saved, request.sent or Library(), {})
+    trials = tuple(_compose(request, schema_for, saved, run.library, choice) for choice in sweep.grid(run.config.sweep))
+    for trial in trials:
+        sweep.check_references(run.settings, trial.settings)
+    return replace(run, trials=trials)
+
+
+def _compose(
+    request: Request, schema_for: SchemaFor, saved: SavedEndpoints | None, library: Library, choice: Mapping[str, int]
+) -> Composed:
+    """`choice` is empty for the run itself, and picks a value of each swept key for a trial."""
+    stack = Stack()
     if request.run_file:
         stack.add_file(library.path(str(request.target)), library)
     elif request.target is not None:
@@ -117,7 +133,8 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
         stack.add_value(tuple(name.split(".")), value, f"flag {flag}", Tier.FLAG)
 
     overrides = [_split_override(text) for text in request.overrides]
-    schema = schema_for({str(key[0]) for key in (*stack.settings, *(parts for parts, _ in overrides))})
+    named = (*stack.settings, *(parts for parts, _ in overrides))
+    schema = schema_for({".".join(map(str, key)).removeprefix("sweep.").partition(".")[0] for key in named})
     in_envs = [(parts, text) for parts, text in overrides if _names_an_env(stack, parts)]
     for parts, text in overrides:
         if (parts, text) not in in_envs:
@@ -125,13 +142,14 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
     _add_implied_env(stack.settings, request.command)
     _name_envs(stack, schema)
     for parts, text in in_envs:
-        _override(stack, schema, _key_in_env(stack.settings, parts), parts, text)
+        _override(stack, schema, _key_in_env(stack.settings, parts, f"override {'.'.join(parts)}"), parts, text)
+    on_sweep = _apply_sweep(stack, request.command, choice)
 
     _remember_secrets(stack.settings)
     settings = expand_references(stack.settings, schema)
     for key, setting in list(settings.items()) if library.moved else ():
         settings[key] = replace(setting, value=_moved(setting.value, library))
-    notices = [finish_rl(settings)] if stack.dialect is RL else []
+    notices = [*on_sweep, *([finish_rl(settings)] if stack.dialect is RL else [])]
     notices += apply_named_endpoints(settings, library, saved, stack.dialect)
     _remember_secrets(settings)
     if (group := settings.get(("training", "group_size"))) and ("training", "method") not in settings:
@@ -139,7 +157,20 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
     config = validate(schema, settings, stack.dialect)
     _refuse_repeated_names(settings)
     notices += [f"No effect: {', '.join(dict.fromkeys(keys))} ({why})." for why, keys in stack.ignored.items()]
-    return Composed(request, config, settings, notices, library, stack.dialect)
+    trial = {label: config.sweep[label][position] for label, position in choice.items()}
+    return Composed(request, config, settings, notices, library, stack.dialect, trial=trial)
+
+
+def _apply_sweep(stack: Stack, command: Command, choice: Mapping[str, int]) -> list[str]:
+    def key_of(label: str, axis: Setting) -> Key:
+        parts = label.split(".")
+        return _key_in_env(stack.settings, parts, axis.source) if _names_an_env(stack, parts) else tuple(parts)
+
+    if command == "train":
+        return sweep.settle(stack, key_of, choice)
+    had_one = bool(stack.settings.under(("sweep",)))
+    stack.settings.drop(("sweep",))
+    return ["No effect: [sweep] (it is for `rollflow train`)."] if had_one else []
 
 
 def source_id(setting: Setting) -> SourceId:
@@ -174,6 +205,8 @@ def _override(stack: Stack, schema: type[RunFile], key: Key, parts: list[str], t
         value = value if key in _TEXT_OR_LIST and isinstance(value, list) else text
     elif to_native(key, "")[0] == ("training", "logger") and isinstance(value, str):
         value = value.split(",")
+    elif key[0] == "sweep" and key[1:] and isinstance(value, str) and "," in text and not is_quoted:
+        value = [parse_value(item.strip()) for item in text.split(",")]
     stack.add_value(key, value, f"override {'.'.join(parts)}", Tier.OVERRIDE)
 
 
@@ -187,12 +220,12 @@ def _names_an_env(stack: Stack, parts: list[str]) -> bool:
     return True
 
 
-def _key_in_env(settings: Settings, parts: list[str]) -> Key:
+def _key_in_env(settings: Settings, parts: list[str], source: str) -> Key:
     if found := env_index(settings, parts[1:]):
         return ("env", found[0], *found[1])
     names = [str(settings.value("env", index, "name")) for index in range(settings.env_count())]
     raise BadInput(
-        f"override {'.'.join(parts)}: write env.NAME.key=value, with one of these names: "
+        f"{source}: write env.NAME.key=value, with one of these names: "
         f"{', '.join(names) or '(the run has no environment)'}.{did_you_mean(parts[1], names)}"
     )
 

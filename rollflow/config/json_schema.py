@@ -47,6 +47,8 @@ def json_schema(run_file: type[RunFile]) -> Schema:
     top["eval"] = _either(_ref("EvalConfig"), envs)
     top["model"], top["extends"] = _either(_ref("ModelConfig"), _TEXT), _either(top["extends"], _TEXT)
     top["ablation"] = _list_of(_closed(env | {"sweep": {"type": "object"}}))
+    tables["Sweep"] = {"type": "object", "additionalProperties": _either({"type": "array"}, _ref("Sweep"))}
+    top["sweep"] = {"description": top["sweep"]["description"], **_ref("Sweep")}
     notes = {old: f"The same as {new}." for old, new in (RLLM_KEYS | VERIFIERS_KEYS).items()}
     for key, note in (notes | {key: f"No effect: {why}." for key, why in IGNORED_KEYS.items()}).items():
         *parents, name = key.split(".")

@@ -44,7 +44,7 @@ class Stack:
             self._replace_envs([({"id": v} if isinstance(v, str) else v, ()) for v in value], lambda _: origin)
             return
         for leaf, item in leaves(value, key):
-            self._put(leaf, replace(origin, value=item, written_as=leaf))
+            self.put(leaf, replace(origin, value=item, written_as=leaf))
 
     def _add_document(self, document: Document) -> None:
         self.layers += 1
@@ -59,7 +59,7 @@ class Stack:
             self._replace_envs(tables, lambda written: origin(written, Tier.ENV_TABLE))
             self.name_suffixes = suffixes
         for key, value in leaves(data):
-            self._put(key, replace(origin(key), value=value))
+            self.put(key, replace(origin(key), value=value))
 
     def _replace_envs(self, tables: list[tuple[Any, Key]], origin: Callable[[Key], Setting]) -> None:
         self.settings.drop(("env",))
@@ -69,9 +69,14 @@ class Stack:
                 raise BadInput(f"{origin(written).source}: each environment must be a table with an `id`.")
             for key, value in leaves(table):
                 setting = replace(origin((*written, *key)), value=value)
-                self._put(("env", index, *key), replace(setting, written_as=("env", index, *key)))
+                self.put(("env", index, *key), replace(setting, written_as=("env", index, *key)))
 
-    def _put(self, written: Key, setting: Setting) -> None:
+    def put(self, written: Key, setting: Setting) -> None:
+        if written[0] == "sweep":  # A key may be quoted or not, so its dots do not nest.
+            label = ".".join(str(part).strip("\"'") for part in written[1:])
+            if label or setting.value != {}:
+                self._put_native(("sweep", label) if label else written[:1], setting.value, setting)
+            return
         if reason := self.dialect.why_ignored(written):
             self.ignored.setdefault(reason, []).append(dotted(written))
             return

@@ -351,6 +351,8 @@ class RunFile(Table):
     """Rollflow Credentials blocks, whose variables are exported for the run."""
     include: list[Text] = []
     """More files and folders to send to workers, such as those that a plug-in opens."""
+    sweep: dict[str, list[Any]] = {}
+    """A dotted key and the values to try. Each combination is a [trial](sweeps.md), and the best goes to the gate."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     env: list[EnvConfig] = []
     run: RunConfig = Field(default_factory=RunConfig)

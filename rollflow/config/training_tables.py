@@ -75,7 +75,7 @@ class TrainingConfig(Table):
     eval_every: Positive | None = None
     """Steps between validations. Default: after each epoch in SFT, and never in reinforcement learning."""
     val_examples: Positive = 32
-    """Reinforcement learning: tasks that each environment sets aside for validation."""
+    """Tasks that each environment sets aside for validation, in reinforcement learning. In a sweep, 128."""
     eval_before_train: bool = False
     """Also validates before the first step."""
     save_every: Positive | None = None

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,12 @@ class LoadTasks(Stage):
 
     name = "dataset"
 
-    def __init__(self, plan: Plan, env: EnvPlan, training_file: Entry | None = None) -> None:
-        self._env, self._training_file = env, training_file
-        self._seed = plan.config.seed if env.splits.shuffle else 0
-        self._workloads = [workload for workload in (env.main or env.rl, env.gate, env.validation) if workload]
+    def __init__(self, plan: Plan, env: EnvPlan, *training_files: Entry) -> None:
+        """In a sweep, `training_files` are those of every trial."""
+        self._env, self._training_files = env, training_files
+        self._seed = plan.run_seed if env.splits.shuffle else 0
+        self._workloads = list(filter(None, (env.main or env.rl, env.gate, env.selection or env.validation)))
+        files = [file.digests[f"{QUESTIONS}/{TRAINING}"] for file in training_files]
         start = trained_checkpoint(str(plan.model.name)) if plan.trains else None
         self._ancestry = Lineage().ancestry(start) if start else Ancestry()
         self.key = digest(
@@ -47,7 +49,7 @@ class LoadTasks(Stage):
             asdict(env.splits),
             [(_KEYED_AS.get(w.phase, w.phase), w.num_examples, w.task_indices) for w in self._workloads],
             self._seed,
-            training_file and training_file.digests[f"{QUESTIONS}/{TRAINING}"],
+            {"sweep": sorted(set(files))} if env.selection else next(iter(files), None),
             self._ancestry.sets,
         )
 
@@ -85,7 +87,7 @@ class LoadTasks(Stage):
                     + "".join(f"{notice} " for notice in notices)
                     + "Give it held-out tasks of its own with `val`."
                 )
-            if count < workload.num_examples:
+            if count < workload.num_examples and workload is not env.selection:
                 notices.append(f"{workload.num_examples} {what} tasks were asked for, and there are {count}.")
             counts[what] = count
         if with_secrets:
@@ -95,7 +97,8 @@ class LoadTasks(Stage):
             )
         for source in filter(None, (env.source, env.held_out_source)):
             notices += source.notices
-        return {"counts": counts, "notices": list(dict.fromkeys(notices)), "has_secrets": bool(with_secrets)}
+        metadata = {"counts": counts, "notices": list(dict.fromkeys(notices)), "has_secrets": bool(with_secrets)}
+        return metadata | ({"compares_trials": True} if env.selection else {})
 
     def _sides(self, notices: list[str]) -> Iterator[tuple[Workload, Iterable[Task]]]:
         env = self._env
@@ -105,8 +108,13 @@ class LoadTasks(Stage):
             return
         trainee = env.main or env.rl
         train, held_out = splits.for_training(env) if trainee else (None, splits.for_evaluation(env))
-        gated = list(self._take(self._untrained(held_out(), notices), env.gate))
+        picked = self._to_compare_trials_on(train, held_out, env.selection.num_examples) if env.selection else []
+        is_picked = _asks_one_of(picked) if picked else lambda _: False
+        gated = list(self._take(self._untrained(filterfalse(is_picked, held_out()), notices), env.gate))
         yield env.gate, gated
+        if env.selection:
+            notices.append(f"{counted(len(picked), 'task is', 'tasks are')} set aside to compare the trials on.")
+            yield env.selection, picked
         if trainee and train:
             # The rest of the held-out side is kept clean too, for a later gate that takes more of it.
             exact, index = {task.bare_fingerprint for task in held_out()}, _index_of(gated)
@@ -115,15 +123,29 @@ class LoadTasks(Stage):
                 return task.bare_fingerprint in exact or bool(index.matches(Question.of_task(task)))
 
             tasks = _without(train(), is_held_out, "training tasks are also held out, and are not trained on.", notices)
-            if env.validation:
+            if env.selection:
+                tasks = filterfalse(is_picked, tasks)
+            elif env.validation:
                 tasks, validation = splits.set_aside(list(tasks), env.validation.num_examples)
                 yield env.validation, self._take(validation, env.validation)
             yield trainee, self._take(tasks, trainee)
 
+    def _to_compare_trials_on(self, train: splits.Tasks | None, held_out: splits.Tasks, most: int) -> list[Task]:
+        """From the training side or, if training files leave nothing of that, from the held-out side."""
+        sides = [held_out()] if train is None else [filterfalse(_asks_one_of(list(held_out())), train()), held_out()]
+        for side in map(list, sides):
+            asked = _index_of(side).asked_by(self._questions_of_files()) if self._training_files else ()
+            if unseen := [task for at, task in enumerate(side) if at not in asked]:
+                return list(islice(splits.set_aside(unseen, most)[1], most))
+        return []
+
+    def _questions_of_files(self) -> Iterator[Question]:
+        return (question for file in self._training_files for question in questions_in(file, TRAINING))
+
     def _untrained(self, tasks: Iterator[Task], notices: list[str]) -> Iterator[Task]:
         trained: dict[str, Iterable[Question]] = {}
-        if self._training_file:
-            trained["are also in the training file"] = questions_in(self._training_file, TRAINING)
+        if self._training_files:
+            trained["are also in the training file"] = self._questions_of_files()
         if self._ancestry.sets:
             trained["were trained on by the model to train or its ancestors"] = Lineage().questions(self._ancestry)
         for why, questions in trained.items():
@@ -163,6 +185,11 @@ def _samples(entry: Entry, workload: Workload) -> Iterator[str]:
 
 def _index_of(tasks: list[Task]) -> QuestionIndex:
     return QuestionIndex(list(map(Question.of_task, tasks)))
+
+
+def _asks_one_of(tasks: list[Task]) -> Callable[[Task], bool]:
+    exact, index = {task.bare_fingerprint for task in tasks}, _index_of(tasks)
+    return lambda task: task.bare_fingerprint in exact or bool(index.matches(Question.of_task(task)))
 
 
 def _without(tasks: Iterator[Task], is_dropped: Callable[[Task], bool], why: str, notices: list[str]) -> Iterator[Task]:

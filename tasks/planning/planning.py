@@ -2,14 +2,15 @@
 
 import importlib.util
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from blocks.backends.registry import host_of
 from blocks.data import registry as named_datasets
-from blocks.envs.agents import needs_model
+from blocks.envs.agents import LoadedAgent, needs_model
 from blocks.envs.catalog import Source, open_source
+from blocks.envs.evaluators.loading import LoadedEvaluator
 from blocks.plan import EnvPlan, Plan, Splits, TrainingFile
 from rollflow.config.compose import Composed, source_id
 from rollflow.config.dialects import VERIFIERS_OWNER
@@ -22,13 +23,32 @@ from tasks.planning.agents import Provided, load_agent_and_evaluators
 from tasks.planning.availability import check_model, check_trainable, check_vllm, hosted_incumbent, locate
 from tasks.planning.entrypoint import Entrypoint, load_entrypoint
 from tasks.planning.support import check_backend, name_idle_keys, name_idle_template_args
+from tasks.planning.sweep import plan_sweep
 from tasks.planning.workloads import check_env_keys, plan_workloads
 
 _LOGGER_EXTRAS = ("tensorboard", "wandb")
 
 
+@dataclass
+class _Loaded:
+    """What an environment runs on. No sweep varies it, so trials share it, and its processes."""
+
+    source: Source | None
+    held_out_source: Source | None
+    agent: LoadedAgent | None
+    evaluators: list[LoadedEvaluator] | None
+    needs_model: bool
+    is_whole: bool
+
+
 def make_plan(composed: Composed) -> Plan:
     """Bad input raises at once. What is merely missing is gathered, so that one message lists it all."""
+    loaded: dict[int, _Loaded] = {}
+    plans = [_plan(trial, loaded) for trial in composed.trials or [composed]]
+    return plan_sweep(composed, plans) if composed.trials else plans[0]
+
+
+def _plan(composed: Composed, loaded: dict[int, _Loaded]) -> Plan:
     composed.export_variables()
     plan = Plan(composed, located_model(composed), notices=list(composed.notices))
     config = plan.config
@@ -44,11 +64,14 @@ def make_plan(composed: Composed) -> Plan:
     if plan.trains:
         _plan_training(plan)
     entrypoint = None
-    if setting := composed.settings.get(("run", "entrypoint")):
+    if not loaded and (setting := composed.settings.get(("run", "entrypoint"))):
         with plan.gathering(setting.source):
             entrypoint = load_entrypoint(setting)
     for index in range(len(config.env)):
-        _plan_env(plan, index, entrypoint)
+        view = EnvSettings(composed, index, "train" if plan.trains else "eval")
+        place = f"{composed.settings['env', index, 'id'].source}: {config.env[index].name}"
+        loaded[index] = loaded.get(index) or _load_env(plan, view, place, entrypoint)
+        _plan_env(plan, view, place, loaded[index])
     if plan.trains:
         check_backend(plan)
     name_idle_template_args(plan)
@@ -112,13 +135,10 @@ def rows_files(setting: Setting) -> Mapping[str, Path]:
     )
 
 
-def _plan_env(plan: Plan, index: int, entrypoint: Entrypoint | None) -> None:
-    composed, config = plan.composed, plan.config.env[index]
-    name, phase = str(config.name), "train" if plan.trains else "eval"
-    view = EnvSettings(composed, index, phase)
+def _load_env(plan: Plan, view: EnvSettings, place: str, entrypoint: Entrypoint | None) -> _Loaded:
+    composed, index, missing_before = plan.composed, view.index, len(plan.missing)
     id = composed.settings["env", index, "id"]
-    place, missing_before = f"{id.source}: {name}", len(plan.missing)
-    source, held_out_source = _open_sources(plan, view, name, entrypoint)
+    source, held_out_source = _open_sources(plan, view, str(plan.config.env[index].name), entrypoint)
     if own := (source if plan.trains else held_out_source or source):
         check_env_keys(own.defaults, f"{place}: the environment's default")
         view.own_defaults = own.defaults
@@ -131,8 +151,15 @@ def _plan_env(plan: Plan, index: int, entrypoint: Entrypoint | None) -> None:
     provided = Provided(own, entrypoint)
     agent, evaluators = load_agent_and_evaluators(plan, view, place, provided, partial(_reopened, composed, index))
     calls_model = agent.needs_model if agent else needs_model(view.agent()[0], provided.agent)
+    held_out_source = held_out_source if plan.trains else None
+    return _Loaded(own, held_out_source, agent, evaluators, calls_model, len(plan.missing) == missing_before)
 
-    workloads = plan_workloads(plan, view, place, calls_model)
+
+def _plan_env(plan: Plan, view: EnvSettings, place: str, loaded: _Loaded) -> None:
+    config, missing_before = plan.config.env[view.index], len(plan.missing)
+    name, own, agent, evaluators = str(config.name), loaded.source, loaded.agent, loaded.evaluators
+    view.own_defaults = own.defaults if own else {}
+    workloads = plan_workloads(plan, view, place, loaded.needs_model)
     counted = workloads["rl"] or workloads["main"] or workloads["gate"]
     assert counted is not None
     counts = {"num_examples": counted.num_examples, "rollouts_per_example": counted.attempts}
@@ -147,10 +174,9 @@ def _plan_env(plan: Plan, index: int, entrypoint: Entrypoint | None) -> None:
     plan.notices += view.notices
     supplied = {key: setting for key, setting in view.used.items() if setting.tier == Tier.ENVIRONMENT}
     plan.env_sources |= {f"env.{name}.{key}": (s.value, s.source) for key, s in supplied.items()}
-    if own and agent and evaluators and len(plan.missing) == missing_before:
-        held_out_source = held_out_source if plan.trains else None
+    if own and agent and evaluators and loaded.is_whole and len(plan.missing) == missing_before:
         plan.envs.append(
-            EnvPlan(name, own, held_out_source, splits, agent, evaluators, weight=config.weight, **workloads)
+            EnvPlan(name, own, loaded.held_out_source, splits, agent, evaluators, weight=config.weight, **workloads)
         )
 
 

@@ -89,9 +89,9 @@ class Resolve(Stage):
             self._offer(PREFIX, incumbent, job)
         for warning in filter(None, (Weights.from_json(pinned).warning for pinned in entry.metadata.values())):
             job.display.notice(warning)
-        if plan.trains:
-            check_adapter_shape(plan.student(entry), plan.model)
-            check_targets(plan.student(entry), plan.model)
+        for trial in (plan.trials or [plan]) if plan.trains else ():
+            check_adapter_shape(plan.student(entry), trial.model)
+            check_targets(plan.student(entry), trial.model)
         settings = plan.composed.given() | plan.env_sources
         given = [(key, json.dumps(value, ensure_ascii=False, default=str), at) for key, (value, at) in settings.items()]
         pins = [

@@ -47,7 +47,8 @@ def name_idle_keys(plan: Plan) -> None:
         idle("training.max_steps decides", ("training", "epochs"))
     if not plan.has_rl:
         weights = [("env", index, "weight") for index in range(len(config.env))]
-        idle("they are for reinforcement learning", ("sft",), *(("training", key) for key in RL_KEYS), *weights)
+        keys = (key for key in RL_KEYS if not (config.sweep and key == "val_examples"))
+        idle("they are for reinforcement learning", ("sft",), *(("training", key) for key in keys), *weights)
     elif not training.asynchronous.enable:
         keys = ("mini_batch_size", "staleness_threshold", "trigger_parameter_sync_step", "partial_rollout")
         idle("training.asynchronous.enable is off", *(("training", "asynchronous", key) for key in keys))

@@ -32,7 +32,10 @@ def plan_workloads(plan: Plan, view: EnvSettings, place: str, needs_model: bool)
     gate = of("gate") if plan.trains else None
     if gate and not main and not rl:  # The environment is only there to be evaluated on.
         gate = replace(gate, num_examples=of("eval").num_examples, attempts=of("eval").attempts)
-    return {"main": main, "rl": rl, "validation": validation, "gate": gate}
+    selection = None
+    if gate and plan.composed.trial:
+        selection = replace(gate, phase="validation", num_examples=training.val_examples, task_indices=None)
+    return {"main": main, "rl": rl, "validation": validation, "gate": gate, "selection": selection}
 
 
 def _workload(plan: Plan, view: EnvSettings, place: str, policy: PolicySpec | None = None) -> Workload:

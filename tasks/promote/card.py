@@ -9,6 +9,7 @@ from blocks.models.remote import Remote
 from blocks.models.weights import Weights
 from rollflow import markdown
 from rollflow.charts import interval_chart
+from tasks.promote.sweep_table import sweep_section
 
 _LOAD_WEIGHTS = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -70,6 +71,7 @@ def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:
         markdown.escape(decision["reason"]),
         "The figures hold at these sampling settings, and say nothing of others:",
         markdown.table(["environment", "sampling"], [(env, s or "default") for env, s in lineage["sampling"].items()]),
+        sweep_section(lineage["sweep"], "##") if "sweep" in lineage else "",
         "## Use",
         _whereabouts(name, weights.remote) if weights.remote else "",
         markdown.fence(_loading_code(weights), "python"),

@@ -26,8 +26,7 @@ class ResolveContenders(Stage):
     def __init__(
         self, plan: Plan, models: Entry, trained: Entry, tasks: list[Entry], file: Entry | None = None
     ) -> None:
-        self._plan, self._start, self._file = plan, plan.student(models), file
-        self._tasks = {env.name: entry for env, entry in zip(plan.envs, tasks, strict=True)}
+        self._plan, self._start, self._tasks, self._files = plan, plan.student(models), tasks, [file] if file else []
         self._candidate = replace(read_checkpoint(trained.path / "checkpoint", "candidate"), dtype=self._start.dtype)
         version = Registry().holding(plan.promote_name, self._candidate)
         rival = replaced_by(version) if version else Registry().current(plan.promote_name)
@@ -43,25 +42,26 @@ class ResolveContenders(Stage):
 
     def build(self, job: Job) -> Entry:
         if not Lineage().has(self._candidate):
-            Lineage().record(self._candidate, self._start, self._trained_questions())
+            Lineage().record(self._candidate, self._start, trained_questions(self._plan, self._tasks, self._files))
         return self.preview(job.store)
-
-    def _trained_questions(self) -> Iterator[Iterable[Question]]:
-        """Every task that training could draw on counts, and so does every one that picked a checkpoint."""
-        if self._file:
-            yield questions_in(self._file, TRAINING)
-        left_out = held_out_elsewhere(self._tasks)
-        for env in self._plan.envs:
-            if env.main or (env.rl and env.weight):
-                offered = enumerate(questions_in(self._tasks[env.name], TRAINING))
-                yield [question for at, question in offered if at not in left_out[env.name]]
-            if env.validation:
-                yield questions_in(self._tasks[env.name], VALIDATION)
 
     def report(self, entry: Entry, job: Job) -> Report:
         if warning := self._incumbent.warning:
             job.display.notice(warning)
         return Report(markdown.document(f"# The candidate is compared with {markdown.escape(self._incumbent.label)}"))
+
+
+def trained_questions(plan: Plan, tasks: list[Entry], files: list[Entry]) -> Iterator[Iterable[Question]]:
+    """Every task that training could draw on counts, and so does every one that picked a checkpoint."""
+    yield from (questions_in(file, TRAINING) for file in files)
+    entries = {env.name: entry for env, entry in zip(plan.envs, tasks, strict=True)}
+    left_out = held_out_elsewhere(entries)
+    for env in plan.envs:
+        if env.main or (env.rl and env.weight):
+            offered = enumerate(questions_in(entries[env.name], TRAINING))
+            yield [question for at, question in offered if at not in left_out[env.name]]
+        if env.validation or env.selection:
+            yield questions_in(entries[env.name], VALIDATION)
 
 
 def replaced_by(version: Version) -> Version | None:

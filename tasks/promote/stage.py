@@ -1,6 +1,6 @@
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 from blocks.job import Job
 from blocks.models.lineage import Lineage
@@ -25,6 +25,7 @@ class Promote(Stage):
     """Its output is the gate's decision. The registry, not the store, says whether that was acted on."""
 
     name = "promote"
+    _sweep: dict[str, Any] | None = None
 
     def __init__(
         self, plan: Plan, pair: Entry, models: Entry, trained: Entry, tasks: list[Entry], *scores: list[Entry]
@@ -44,6 +45,12 @@ class Promote(Stage):
         self._evidence_key = digest(digest(self._name, self._candidate.identity), evidence)
         rules = [plan.config.promote.model_dump(), plan.config.rounds, asdict(self._ancestry)]
         self.key = digest(FORMAT, self._evidence_key, self._incumbent.label, [entry.digests for entry in tasks], rules)
+
+    @classmethod
+    def after_sweep(cls, plan: Plan, sweep: Entry, *inputs: Any) -> Self:
+        stage = cls(plan, *inputs)
+        stage._sweep = sweep.metadata
+        return stage
 
     def lookup(self, store: Store) -> Entry | None:
         entry = super().lookup(store)
@@ -101,6 +108,9 @@ class Promote(Stage):
             "sampling": {env.name: env.gate and env.gate.sampling for env in self._plan.envs},
             "config": self._plan.composed.masked_config(),
         }
+        if self._sweep:
+            winner = self._plan.trials[self._sweep["winner"]["trial"] - 1]
+            lineage |= {"config": winner.composed.masked_config(), "sweep": self._sweep}
         card = model_card(self._name, self._candidate, lineage)
         self._registry.promote(self._name, self._trained.path / "checkpoint", lineage, card, current)
 

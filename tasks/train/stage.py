@@ -130,7 +130,8 @@ class Training(Stage):
     @contextmanager
     def following(self, job: Job, steps: int, shown: str) -> Iterator[Callable[[Point], None]]:
         """Sends each point to the progress bar and the loggers."""
-        with job.display.bar(f"train {self._config.training.method}", steps) as bar, self._loggers(job) as log:
+        label = f"train {self._config.training.method}{self._plan.trial_suffix}"
+        with job.display.bar(label, steps) as bar, self._loggers(job) as log:
             bar(0, "loading the model")
 
             def on_point(point: Point) -> None:
@@ -144,6 +145,7 @@ class Training(Stage):
         folder = job.run.path / self._plan.round_folder
         name = self._config.training.experiment_name or job.run_id
         name += ("" if self._part == "training" else f"-{self._part}") + self._plan.round_suffix.replace(" ", "-")
+        name += self._plan.trial_suffix.replace(" ", "-")
         return curve_loggers(self._config.training, name, folder, self._plan.composed.masked_config())
 
     def report(self, entry: Entry, job: Job) -> Report:

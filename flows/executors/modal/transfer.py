@@ -79,7 +79,7 @@ def unpack(packed: dict[str, Any], volume: Bucket, laid_out: dict[str, str]) -> 
 
 def _datasets(plan: Plan) -> Iterator[tuple[Path, Path]]:
     root = registry_folder("datasets")
-    for key, setting in plan.composed.settings.items():
+    for key, setting in (item for each in plan.trials or [plan] for item in each.composed.settings.items()):
         for found in filter(None, map(named_datasets.find, texts_in(key[-1] in _DATASET_KEYS and setting.value))):
             for file in (root / found.name / f"{found.version}.json", *found.files.values()):
                 yield rollflow_home() / "datasets" / file.relative_to(root), file
