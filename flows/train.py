@@ -1,9 +1,10 @@
 """`python -m flows.train`: resolve → dataset → rollout → score → curate → train → gate → promote."""
 
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from blocks.plan import Plan
-from flows.engine.graph import Graph, Node
+from flows.engine.graph import VALIDATION, Graph, Node
 from flows.eval import roll_out_and_score
 from tasks.curate.stage import Curate
 from tasks.dataset.stage import LoadTasks
@@ -11,32 +12,81 @@ from tasks.dataset.training_files import LoadTrainingFile
 from tasks.planning.stage import Resolve, ResolveNextRound
 from tasks.promote.contenders import ResolveContenders
 from tasks.promote.stage import Promote
+from tasks.promote.sweep import PickWinner, ResolveTrial, Winner
 from tasks.rollout.stage import Rollout
 from tasks.score.stage import ScoreEpisodes
+from tasks.score.validation import ScoreValidation
 from tasks.train.rl.stage import RlTraining
 from tasks.train.sft.stage import SupervisedTraining
 
 
+@dataclass
+class Data:
+    """The dataset nodes of a run, or of one trial."""
+
+    file: list[Node]
+    val_file: list[Node]
+    tasks: list[Node] = field(default_factory=list)
+
+
 def train(graph: Graph, plan: Plan) -> None:
     models = graph.add("resolve", Resolve)
-    rows = file = [graph.add("dataset", LoadTrainingFile.for_training, after=models)] if plan.train_files else []
-    validation = [graph.add("dataset", LoadTrainingFile.for_validation, after=models)] if plan.val_files else []
-    tasks = [graph.add("dataset", LoadTasks, *file, env=env, after=models) for env in plan.envs]
+    trials = load(graph, models)
+    file, tasks = trials[0].file, trials[0].tasks  # Every trial holds out the same tasks.
     while True:
-        trained: list[Node] = []
-        if plan.has_sft:
-            if not plan.config.training.train_file:
-                episodes, scores = roll_out_and_score(graph, plan, models, tasks)
-                rows = [graph.add("curate", Curate.of_run, tasks, episodes, scores)]
-            trained = [graph.add("train", SupervisedTraining, models, *rows, *validation)]
-        if plan.has_rl:
-            trained = [graph.add("train", RlTraining, models, tasks, *trained)]
-        pair = graph.add("resolve", ResolveContenders, models, *trained, tasks, *file, side="incumbent")
-        evidence = gate(graph, plan, models, pair, trained[0], tasks)
-        promotion = graph.add("promote", Promote, pair, models, *trained, tasks, *evidence)
+        if plan.trials:
+            table, trained = sweep(graph, models, trials)
+            promote = (Promote.after_sweep, table)
+        else:
+            trained, promote = learn(graph, plan, models, trials[0]), (Promote,)
+        pair = graph.add("resolve", ResolveContenders, models, trained, tasks, *file, side="incumbent")
+        evidence = gate(graph, plan, models, pair, trained, tasks)
+        promotion = graph.add("promote", *promote, pair, models, trained, tasks, *evidence)
         if not graph.next_round():
             return
-        models = graph.add("resolve", ResolveNextRound, models, *trained, after=promotion)
+        models = graph.add("resolve", ResolveNextRound, models, trained, after=promotion)
+
+
+def load(graph: Graph, models: Node) -> list[Data]:
+    trials, add = [], partial(graph.add, "dataset", after=models)
+    for plan in graph.each_trial():
+        file = [add(LoadTrainingFile.for_training)] if plan.train_files else []
+        trials.append(Data(file, [add(LoadTrainingFile.for_validation)] if plan.val_files else []))
+    files = dict.fromkeys(file for data in trials for file in data.file)
+    for plan, data in zip(graph.each_trial(), trials, strict=True):
+        data.tasks = [add(LoadTasks, *files, env=env) for env in plan.envs]
+    return trials
+
+
+def learn(graph: Graph, plan: Plan, models: Node, data: Data) -> Node:
+    trained: list[Node] = []
+    if plan.has_sft:
+        rows = data.file
+        if not plan.config.training.train_file:
+            episodes, scores = roll_out_and_score(graph, plan, models, data.tasks)
+            rows = [graph.add("curate", Curate.of_run, data.tasks, episodes, scores)]
+        trained = [graph.add("train", SupervisedTraining, models, *rows, *data.val_file)]
+    if plan.has_rl:
+        trained = [graph.add("train", RlTraining, models, data.tasks, *trained)]
+    return trained[0]
+
+
+def sweep(graph: Graph, models: Node, trials: list[Data]) -> tuple[Node, Node]:
+    """The table of trials, and the winner's checkpoint. Trials take turns, since each may need the whole machine."""
+    checkpoints, validations = [], []
+    for plan, data in zip(graph.each_trial(), trials, strict=True):
+        trained, add = learn(graph, plan, models, data), partial(graph.add, side=VALIDATION)
+        nodes = [add("resolve", ResolveTrial, models, trained, data.tasks, data.file, data.val_file)]
+        for env, tasks in zip(plan.envs, data.tasks, strict=True):
+            env = replace(env, gate=env.selection)  # The gate's stages, on the validation tasks.
+            roll_out = partial(Rollout.held_out, "candidate")
+            episodes = add("rollout", roll_out, nodes[0], tasks, trained, env=env, after=nodes[-1])
+            nodes.append(add("score", ScoreValidation, models, tasks, episodes, env=env))
+        graph.waits_for = nodes[-1]
+        checkpoints.append(trained)
+        validations.append(nodes)
+    table = graph.add("sweep", PickWinner, checkpoints, *validations)
+    return table, graph.add("resolve", Winner, table, checkpoints, side="candidate")
 
 
 def gate(graph: Graph, plan: Plan, models: Node, pair: Node, trained: Node, tasks: list[Node]) -> list[list[Node]]:

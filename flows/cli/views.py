@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from flows.cli.sweep_views import show_planned_sweep, show_sweep
 from flows.cli.terminal import say, show_notices, show_table
 from rollflow.markdown import figure
 from rollflow.wording import counted
@@ -98,6 +99,8 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         say()
     if nightly := summary.get("nightly"):
         _show_night(nightly)
+    if sweep := summary.get("sweep"):
+        show_sweep(sweep)
     if funnel := summary.get("curation"):
         show_funnel(funnel)
     for part in filter(None, (summary.get("sft"), training := summary.get("training"))):
@@ -163,6 +166,8 @@ def show_preview(preview: Mapping[str, Any], given: Mapping[str, tuple[Any, str]
     show_table(["stage", "state"], [(_title(stage), states[stage.get("cached")]) for stage in preview["stages"]])
     for planned in filter(None, (preview.get("sft"), preview.get("training"))):
         say(f"\n{_planned(planned)}")
+    if sweep := preview.get("sweep"):
+        show_planned_sweep(sweep, _planned)
     if memory := preview.get("memory"):
         _show_memory(memory)
     show_notices(preview["notices"])
@@ -196,7 +201,8 @@ def _planned(training: Mapping[str, Any]) -> str:
 
 def _title(stage: Mapping[str, Any]) -> str:
     round = f"round {stage['round']}" if "round" in stage else None
-    return " ".join(filter(None, (stage["name"], stage.get("env"), round)))
+    trial = f"trial {stage['trial']}" if "trial" in stage else None
+    return " ".join(filter(None, (stage["name"], stage.get("env"), trial, round)))
 
 
 def _work(training: Mapping[str, Any]) -> str:

@@ -11,12 +11,14 @@ from blocks.storage import Entry, Store
 from flows.engine.graph import Graph, Node, flat, with_gate_inside
 from flows.engine.rollout_count import RolloutCount
 from flows.engine.token_count import planned_tokens
+from rollflow.secrets import redact_tree
 from tasks.train.rl.stage import RlTraining
 
 
 def preview(graph: Graph, plan: Plan, refresh: Collection[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         scratch, training = Store(Path(folder)), {}
+        trials = [{"trial": trial.trial, "values": redact_tree(dict(trial.composed.trial))} for trial in plan.trials]
         outputs, cached = look_up(graph, scratch, refresh)
         count = RolloutCount(outputs[graph.nodes[0]])
         for node in graph.nodes:
@@ -26,8 +28,12 @@ def preview(graph: Graph, plan: Plan, refresh: Collection[str]) -> dict[str, Any
             elif node.make is RlTraining:
                 count.add_rl(node, inputs[1], cached.get(node, False))
             if node.name == "train" and node.plan.round == 1:
-                training |= _planned_training(node, inputs, outputs[node], scratch)
-    if plan.trains and plan.model.name and (memory := backend_of(plan).estimate_memory(plan)):
+                planned = _planned_training(node, inputs, outputs[node], scratch)
+                for part in [trials[number - 1] for number in node.trials] or [training]:
+                    part |= planned
+    training |= {"sweep": {"trials": trials}} if trials else {}
+    estimates = (backend_of(plan).estimate_memory(each) for each in (plan.trials or [plan]) if plan.trains)
+    if memory := max(filter(None, estimates), key=lambda estimate: estimate.get("peak_gib", 0), default=None):
         training["memory"] = memory
     stages = [node.describe() | ({"cached": cached[node]} if node in cached else {}) for node in graph.nodes]
     return {

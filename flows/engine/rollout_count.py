@@ -8,7 +8,7 @@ from blocks.models.registry import Registry
 from blocks.models.weights import Weights
 from blocks.plan import pinned
 from blocks.storage import Entry, Store
-from flows.engine.graph import Node
+from flows.engine.graph import VALIDATION, Node
 from tasks.promote.contenders import incumbent_weights
 from tasks.rollout.stage import Rollout
 from tasks.train.rl.tasks import TaskSchedule
@@ -66,7 +66,10 @@ class RolloutCount:
 
     def _in_gate(self, node: Node, contenders: Entry | None) -> Weights:
         plan = node.plan
-        known = contenders and Weights.from_json(contenders.metadata[str(node.side)])
+        side = "incumbent" if node.side == "incumbent" else "candidate"
+        known = contenders and Weights.from_json(contenders.metadata[side])
+        if node.side == VALIDATION:
+            return known or _not_yet_known(f"trial {plan.trial} of round {plan.round}")
         if node.side == "candidate":
             self._candidates[plan.round] = known or _not_yet_known(f"candidate {plan.round}")
             return self._candidates[plan.round]

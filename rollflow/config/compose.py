@@ -168,9 +168,11 @@ def _apply_sweep(stack: Stack, command: Command, choice: Mapping[str, int]) -> l
 
     if command == "train":
         return sweep.settle(stack, key_of, choice)
-    had_one = bool(stack.settings.under(("sweep",)))
-    stack.settings.drop(("sweep",))
-    return ["No effect: [sweep] (it is for `rollflow train`)."] if had_one else []
+    for axis in stack.settings.under(("sweep",)).values():
+        stack.settings.drop(("sweep",))  # Its values are not checked, and so must not be stored.
+        stack.settings["sweep",] = replace(axis, value={})
+        return ["No effect: [sweep] (it is for `rollflow train`)."]
+    return []
 
 
 def source_id(setting: Setting) -> SourceId:

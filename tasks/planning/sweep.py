@@ -12,7 +12,7 @@ _CHANGE_THE_LOSS = ("max_length", "overlong", "tokenize_and_mask_method")
 
 
 def plan_sweep(composed: Composed, trials: list[Plan]) -> Plan:
-    """It resolves the models and runs the gate. Its `model` has the largest LoRA, which a sampler must have room for."""
+    """It resolves the models and runs the gate. Its `model` has the largest LoRA, for the sampler to make room for."""
     first, place = trials[0], next(iter(composed.settings.under(("sweep",)).values())).source
     for key, reason in first.idle.items():
         values = [trial.composed.settings.value(*key) for trial in trials]

@@ -31,12 +31,12 @@ class ResolveTrial(Stage):
     def __init__(
         self, plan: Plan, models: Entry, trained: Entry, tasks: list[Entry], files: list[Entry], val_files: list[Entry]
     ) -> None:
-        self._plan, self._start, self._tasks, self._files = plan, plan.student(models), tasks, files
-        self._val_files = [] if plan.envs else val_files
+        self._plan, self._start, self._tasks = plan, plan.student(models), tasks
+        self._files = files if plan.envs else [*files, *val_files]  # Without tasks, the validation rows pick.
         values = (f"{key.rpartition('.')[2]}={written(value)}" for key, value in plan.composed.trial.items())
         weights = read_checkpoint(trained.path / "checkpoint", f"trial with {' '.join(values)}")
         self._weights = replace(weights, dtype=self._start.dtype)
-        seen = [entry.digests for entry in (*tasks, *files, *self._val_files)]
+        seen = [entry.digests for entry in (*tasks, *self._files)]
         self.key = digest(FORMAT, self._weights.to_json(), seen)
 
     def lookup(self, store: Store) -> Entry | None:

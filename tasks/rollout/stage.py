@@ -50,7 +50,7 @@ class Rollout(Stage):
         """`weights` is None for an endpoint, and for an agent that calls no model."""
         in_gate = weights if workload is env.gate else None
         self._env, self._workload, self._weights = env, workload, weights
-        self._seed = plan.config.seed if in_gate else plan.seed
+        self._seed = plan.run_seed if in_gate else plan.seed
         self._spec = PolicySpec(in_gate.label) if in_gate else workload.policy or _NO_MODEL
         self._tasks = tasks.path / workload.tasks_file
         self._label = f"{env.name}, {in_gate.label}" if in_gate else env.name
