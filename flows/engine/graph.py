@@ -68,9 +68,7 @@ class Node:
     @property
     def folder(self) -> Path:
         """Where its files go in the run folder."""
-        return self.plan.round_folder / (
-            f"gate/{self.side}" if self.side not in (None, VALIDATION) else self.side or ""
-        )
+        return self.plan.round_folder / {None: "", VALIDATION: VALIDATION}.get(self.side, f"gate/{self.side}")
 
     def is_refreshed(self, asked: Collection[str]) -> bool:
         return self.name in asked or (self.env is not None and self.owner in asked)

@@ -1,6 +1,6 @@
 """Picks the one trial of a sweep that goes to the gate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,10 @@ from blocks.storage.run_folder import read_outcomes
 from rollflow import markdown
 from rollflow.digests import digest
 from rollflow.errors import StageFailed
-from rollflow.questions import Question
 from rollflow.records import Outcome
 from tasks.promote.contenders import trained_questions
 from tasks.promote.sweep_table import sweep_section, written
 from tasks.stage import Report, Stage, failure_of
-from tasks.stored_tasks import TRAINING, questions_in
 
 FORMAT = 1
 
@@ -46,10 +44,7 @@ class ResolveTrial(Stage):
         return scratch.put(self.name, self.key, lambda _: {"candidate": self._weights.to_json()})
 
     def build(self, job: Job) -> Entry:
-        picked_on: list[Iterator[Question]] = [questions_in(entry, TRAINING) for entry in self._val_files]
-        Lineage().record(
-            self._weights, self._start, [*trained_questions(self._plan, self._tasks, self._files), *picked_on]
-        )
+        Lineage().record(self._weights, self._start, trained_questions(self._plan, self._tasks, self._files))
         return self.preview(job.store)
 
     def report(self, entry: Entry, job: Job) -> Report:

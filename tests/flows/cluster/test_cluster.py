@@ -79,6 +79,32 @@ def test_a_deployment_trains_on_the_gpu_pool_and_promotes(cluster, serve, tiny_m
     assert KEY.encode() not in str(said).encode() + stored_text(cluster.cpu.home, cluster.gpu.home, cluster.laptop.home)
 
 
+def test_a_deployed_sweep_trains_each_trial_on_the_pool(cluster, tiny_model, tmp_path, monkeypatch):
+    for name, count in (("ok", 16), ("no", 2)):
+        write_lines(f"{name}.jsonl", [{"prompt": f"Task {n + 100}", "completion": name} for n in range(count)])
+    write(
+        "rates.toml",
+        f"""
+        model.name = "{tiny_model}"
+        env = [{{ id = "t.jsonl", evaluator = "exact" }}]
+        training.max_steps = 20
+        eval = {{ temperature = 0, max_tokens = 4 }}
+        stages.train.work_pool = "gpu"
+        [sweep]
+        "training.learning_rate" = [1e30, 1e-2]
+        "training.train_file" = [[{{ path = "ok.jsonl", weight = 50 }}, {{ path = "no.jsonl", weight = 1 }}]]
+        """,
+    )
+    deployment = cluster.laptop.rollflow("deploy", "rates.toml")
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("project")
+    state = cluster.end_of(run := cluster.start(deployment))
+    assert "rates is at version 1" in state["message"], state
+    children = [(child["name"], child["work_pool_name"], child["state_type"]) for child in cluster.children(run)]
+    assert children == [("rates train trial 1", "gpu", "FAILED"), ("rates train trial 2", "gpu", "COMPLETED")]
+    assert any("Sweep of 2 trials" in str(artifact["data"]) for artifact in cluster.post("artifacts/filter"))
+
+
 @pytest.fixture
 def held(cluster, tiny_model, tmp_path):
     """Starts a run, and waits until its child is in mid-training."""

@@ -52,6 +52,12 @@ def assert_alike(ours, theirs):
     torch.testing.assert_close(*(load_file(next(at.glob("*.safetensors"))) for at in folders), atol=2e-3, rtol=0)
 
 
+def test_trl_trains_on_a_row_as_often_as_a_mix_repeats_it():
+    write_lines("one.jsonl", [{"prompt": "Often", "completion": "again"}])
+    mix = ('training.train_file=[{path="rows.jsonl",weight=1},{path="one.jsonl",weight=3}]', "training.max_steps=3")
+    assert_alike(trained(*mix), trained(*mix, TRL))
+
+
 def test_trl_reaches_the_losses_and_weights_of_the_local_trainer_and_both_promote():
     gated = ('env=[{id = "t.jsonl", evaluator = "exact"}]', "eval.temperature=0", "eval.max_tokens=4")
     longer = (*gated, "training.max_steps=20", "training.lr_schedule=constant")
