@@ -6,6 +6,7 @@ from typing import Any
 
 from blocks.storage.run_folder import RunFolder
 from flows.cli.result import Result
+from flows.cli.sweep_views import show_sweep
 from flows.cli.terminal import say, show_notices, show_table
 from flows.cli.views import show_comparisons, show_envs, show_funnel, show_promotion
 from flows.report.figures import Pairing, pair_runs, report_data
@@ -87,6 +88,9 @@ def _show_run(source: Source, data: dict[str, Any]) -> None:
         say()
         show_funnel(funnel)
     _show_training([source])
+    if sweep := data.get("sweep"):
+        say()
+        show_sweep(sweep)
     if held_out := data.get("held_out"):
         say("\nThe trained model, on held-out tasks", "bold")
         show_envs(held_out)

@@ -67,7 +67,7 @@ class _Progress:
 
 
 def _state_of(stage: StageRun) -> str:
-    if stage.error:
+    if stage.error or stage.dropped:
         return "failed"
     if stage.report:
         return "cached" if stage.cached else "done"

@@ -13,9 +13,9 @@ from flows.report.training import main_curves, training_table
 from rollflow import markdown
 from rollflow.charts import interval_chart, line_chart
 from rollflow.markdown import escape, figure
-from rollflow.secrets import redact
 from rollflow.statistics import mean_interval, pair_tasks, summarize
-from rollflow.wording import counted
+from rollflow.wording import counted, excerpt
+from tasks.promote.sweep_table import sweep_section
 
 _SHOWN, _LONGEST_TEXT = 3, 240
 _UNFINISHED = {
@@ -51,7 +51,7 @@ def result_of(source: Source) -> Section:
         _changes(decision, ("before", "after")) if len(decision.get("envs", ())) > 1 else "",
         _examples(next((envs for _, envs in source.gates()), []), ("before", "after")),
         *_held_out(source),
-        _sweep(summary.get("sweep", {})),
+        sweep_section(summary["sweep"], "##") if "sweep" in summary else "",
         _titled("Training", trainings and markdown.table(header, trainings)),
         *_rollouts(source.rollouts.envs),
         _titled("Notices", markdown.bullets([*summary.get("notices", ()), *leak_notices(source)])),
@@ -164,7 +164,7 @@ def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> st
             _reply(a, task, change == "broken"),
             _reply(b, task, change == "fixed"),
         )
-        rows.append([change, *map(_shortened, texts)])
+        rows.append([change, *(excerpt(text, _LONGEST_TEXT) for text in texts)])
     title = f"Replies to {len(rows)} of the {counted(len(flips), 'flipped task')}"
     return _titled(title, rows and markdown.table(["", "task", *sides], rows))
 
@@ -213,13 +213,9 @@ def _estimate(results: Results) -> tuple[dict[str, Any], tuple[float, float] | N
 def _reasons(title: str, envs: list[Results]) -> str:
     failed = (o for results in envs for o in results.outcomes() if o.reward is not None and not o.is_correct)
     reasons = Counter(outcome.reason for outcome in failed if outcome.reason)
-    rows = [(count, _shortened(reason)) for reason, count in reasons.most_common(5)]
+    rows = [(count, excerpt(reason, _LONGEST_TEXT)) for reason, count in reasons.most_common(5)]
     header = "the evaluator's reason" + (f" (the commonest of {len(reasons):,})" if len(reasons) > len(rows) else "")
     return _titled(title, rows and markdown.table(["attempts", header], rows))
-
-
-def _sweep(sweep: Mapping[str, Any]) -> str:
-    return ""
 
 
 def _failure(text: str) -> str:
@@ -236,11 +232,6 @@ def _models(envs: list[Results]) -> str:
 
 def _titled(title: str, block: str | list[Any]) -> str:
     return f"## {title}\n\n{block}" if block else ""
-
-
-def _shortened(text: str) -> str:
-    text = redact(text)
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
 
 
 def _signed(change: float | None) -> str:

@@ -111,9 +111,12 @@ class Source:
         self.folder.check_lengths()
         for stem, path in self._rounds():
             yield f"{stem}rollouts", self._with_tasks(self._stored(path), "tasks")
-            sampled = training_episodes(path / "training" / "episodes.jsonl")
-            trained = (Transcript(env, episode, outcome, step) for step, env, outcome, episode in sampled)
-            yield f"{stem}training", self._with_tasks(trained, "tasks")
+            yield f"{stem}training", self._with_tasks(_sampled(path), "tasks")
+            for trial in sorted(path.glob("trials/*/"), key=lambda trial: (len(trial.name), trial.name)):
+                name = f"{stem}trial {trial.name}"
+                if not (path / "training").exists():  # No trial has won.
+                    yield f"{name} training", self._with_tasks(_sampled(trial), "tasks")
+                yield f"{name} validation", self._with_tasks(self._stored(trial / "validation"), "validation")
             for side in GATE_SIDES:
                 yield f"{stem}gate {side}", self._with_tasks(self._stored(path / "gate" / side), "held_out")
 
@@ -162,6 +165,11 @@ def open_sources(references: list[str]) -> list[Source]:
     if len(sources) == 2:
         sources[0].prefix, sources[1].prefix = "A ", "B "
     return sources
+
+
+def _sampled(root: Path) -> Iterator[Transcript]:
+    for step, env, outcome, episode in training_episodes(root / "training" / "episodes.jsonl"):
+        yield Transcript(env, episode, outcome, step)
 
 
 def _attempts(envs: Iterable[Results], agent: str | None = None) -> Iterator[Transcript]:

@@ -34,6 +34,9 @@ def main_curves(sources: list[Source]) -> list[dict[str, Curve]]:
     for source in sources:
         for folder, points in source.curves.items():
             place, _, part = folder.rpartition("/")
+            trials = f"{place}/trials/".lstrip("/")
+            if any(other.startswith(trials) and other.endswith(part) for other in source.curves):
+                continue  # It is the winning trial's again.
             place = place.replace("rounds/", "round ").replace("trials/", "trial ").replace("/", " ")
             figure = "reward" if any("reward" in point or "val_reward" in point for point in points) else "loss"
             for name, line in _lines(points, figure):

@@ -86,6 +86,16 @@ def test_runs_without_an_environment_give_their_training(cli, train):
     assert 'alt="A loss, B loss by step"' in Page().html
 
 
+def test_a_sweep_shows_each_trial_once(cli, train):
+    write("run.toml", Path("run.toml").read_text() + '[sweep]\n"training.max_steps" = [1, 20]\n')
+    summary = train(ENV, "training.train_file=rows.jsonl")
+    assert "winner" in cli("report").out
+    cli("report", "--html")
+    first, tasks = Page().html.split("</section>")[0], summary["sweep"]["tasks"]
+    assert 'alt="trial 1 loss, trial 2 loss by step"' in first and "<td>winner</td>" in first
+    assert (Page().sets["trial 1 validation"], Page().sets["trial 2 validation"]) == (tasks, tasks)
+
+
 def test_reinforcement_learning_that_stopped_keeps_its_curve_and_episodes(cli, train):
     failed = train(
         *(ENV, "training.method=grpo", "training.group_size=2", "training.max_steps=2"),
