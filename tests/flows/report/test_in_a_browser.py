@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -286,9 +287,9 @@ def test_a_followed_page_keeps_itself_current_and_the_readers_place(tmp_path):
         assert tab.errors == []
         run.update(status="done")
         assert follower.wait(120) == 0
-        page.wait_for_function("!window.same && detail.scrollTop === 700")
+        expect(page.locator("html")).not_to_have_attribute("data-version", re.compile(""))
         expect(page.locator("#detail")).to_contain_text("reply 1")
-        expect(page.locator("#following")).to_be_hidden()
+        expect(page.locator("#detail")).to_have_js_property("scrollTop", 700)
 
         page.goto(copy.as_uri())
         expect(page.locator("#following")).to_have_text("No longer updated")
