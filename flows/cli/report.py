@@ -9,7 +9,7 @@ from flows.cli.result import Result
 from flows.cli.sweep_views import show_sweep
 from flows.cli.terminal import say, show_notices, show_table
 from flows.cli.views import show_comparisons, show_envs, show_funnel, show_promotion
-from flows.report.figures import Pairing, pair_runs, report_data
+from flows.report.figures import UNPAIRED, Pairing, differing_settings, pair_runs, report_data, rounds_table
 from flows.report.sources import Source, open_sources
 from flows.report.training import main_curves, training_table
 from rollflow.charts import sparkline
@@ -31,7 +31,7 @@ def report(arguments: argparse.Namespace) -> Result:
         if len(sources) == 1:
             _show_run(sources[0], data)
         else:
-            _show_both(references, sources, pairings)
+            _show_both(sources, pairings)
         show_notices(data.get("notices", ()))
 
     return Result(data, show)
@@ -71,7 +71,7 @@ def _write_page(references: list[str], file: str, follows: bool) -> Result:
             updates_path(path).unlink(missing_ok=True)
 
     def show() -> None:
-        _show_unfinished(sources)
+        _show_statuses([source for source in sources if source.status != "done"])
         say(f"Wrote {path}: {counted(count, 'transcript')}, {path.stat().st_size / 1e6:.1f} MB.")
         show_notices(data.get("notices", ()))
 
@@ -79,60 +79,61 @@ def _write_page(references: list[str], file: str, follows: bool) -> Result:
 
 
 def _show_run(source: Source, data: dict[str, Any]) -> None:
-    _show_unfinished([source])
+    _show_statuses([source])
     if rollouts := data.get("rollouts"):
         models = ", ".join(dict.fromkeys(filter(None, (figures["model"] for figures in rollouts.values()))))
-        say(f"Rollouts of {models or source.name}", "bold")
+        say(f"\nRollouts of {models or source.name}", "bold")
         show_envs(rollouts)
     if funnel := data.get("curation"):
         say()
         show_funnel(funnel)
     _show_training([source])
-    if sweep := data.get("sweep"):
-        say()
-        show_sweep(sweep)
     if held_out := data.get("held_out"):
         say("\nThe trained model, on held-out tasks", "bold")
         show_envs(held_out)
-    if promotion := data.get("promotion"):
+    _show_rows(*rounds_table(source))
+    if "sweep" in data or "promotion" in data:
         say()
+    if sweep := data.get("sweep"):
+        show_sweep(sweep)
+    if promotion := data.get("promotion"):
         show_promotion(promotion)
     if not (data["envs"] or source.curves or funnel):
         say("It has no scores and no training steps" + (" yet." if source.status == "running" else "."))
 
 
-def _show_unfinished(sources: list[Source]) -> None:
-    for source in (source for source in sources if source.status != "done"):
+def _show_statuses(sources: list[Source]) -> None:
+    for source in sources:
         stages = ", ".join(title for title, state in source.progress.get("stages", ()) if state == "running")
-        state = {"running": "is running", "failed": "failed"}.get(source.status, f"was {source.status}")
-        say(f"Run {source.id} {state}{stages and f' in {stages}'}.", "bold yellow")
+        name = f"{source.id} ({source.name}): {source.status}" if source.folder else source.name
+        said = f"{source.prefix and f'{source.prefix}is '}{name}{stages and f' in {stages}'}"
+        say(said, "bold" if source.status == "done" else "bold yellow")
         for failure in source.summary.get("failures", ()) if source.status == "failed" else ():
             say(failure)
 
 
 def _show_training(sources: list[Source]) -> None:
-    header, rows = training_table(sources)
+    _show_rows(*training_table(sources))
+    lines = [(name, line) for chart in main_curves(sources) for name, line in chart.items()]
+    rows = [[name, line[-1][0], line[0][1], sparkline([y for _, y in line]), line[-1][1]] for name, line in lines]
+    _show_rows(["curve", "last step", "first", "", "last"], rows)
+
+
+def _show_rows(header: list[str], rows: list[list[Any]]) -> None:
     if rows:
         say()
         show_table(header, rows)
-    lines = [(name, line) for chart in main_curves(sources) for name, line in chart.items()]
-    if lines:
-        say()
-        show_table(
-            ["curve", "last step", "first", "", "last"],
-            [[name, line[-1][0], line[0][1], sparkline([y for _, y in line]), line[-1][1]] for name, line in lines],
-        )
 
 
-def _show_both(references: list[str], sources: list[Source], pairings: list[Pairing]) -> None:
-    say("A is {}, and B is {}.".format(*references))
-    _show_unfinished(sources)
+def _show_both(sources: list[Source], pairings: list[Pairing]) -> None:
+    _show_statuses(sources)
+    _show_rows(["setting", "A", "B"], differing_settings(sources))
     _show_training(sources)
     for pairing in pairings:
         say(f"\n{pairing.title}", "bold")
         _show_comparison(pairing.comparison)
     if not pairings:
-        say("\nThe runs have no scores to pair. Losses are comparable only on the same rows.")
+        say(f"\n{UNPAIRED}")
 
 
 def _show_comparison(comparison: dict[str, Any]) -> None:

@@ -8,9 +8,11 @@ from blocks.data.results.comparison import compare_runs
 from flows.report.sources import Scored, Source
 from rollflow.errors import BadInput, Missing
 from rollflow.statistics import summarize
-from rollflow.wording import counted
+from rollflow.wording import counted, excerpt
+from tasks.promote.sweep_table import written
 
-_FROM_SUMMARY = ("failures", "curation", "sft", "training", "sweep", "promotion")
+UNPAIRED = "The runs share no scores to pair. Losses are comparable only on the same rows."
+_FROM_SUMMARY = ("failures", "curation", "sft", "training", "sweep", "rounds", "promotion")
 
 
 @dataclass
@@ -66,6 +68,21 @@ def report_data(references: list[str], sources: list[Source], pairings: list[Pai
     notices = notices_of(results for source in sources for results in source.results)
     notices += [notice for source in sources for notice in leak_notices(source)]
     return data | ({"notices": notices} if notices else {})
+
+
+def differing_settings(sources: list[Source]) -> list[list[str]]:
+    """The key, A's value and B's. A key that only one has, as of another environment or release, is left out."""
+    a, b = (source.settings for source in sources)
+    return [[key, excerpt(written(a[key])), excerpt(written(b[key]))] for key in a if key in b and a[key] != b[key]]
+
+
+def rounds_table(source: Source) -> tuple[list[str], list[list[Any]]]:
+    """The header, and a row for each decision of a run that has several."""
+    rows = [
+        [number, d.get("baseline"), d.get("candidate"), f"version {d['version']}" if d["promoted"] else "no"]
+        for number, d in enumerate(source.summary.get("rounds", ()), 1)
+    ]
+    return ["round", "held-out reward before", "after", "promoted"], rows
 
 
 def leak_notices(source: Source) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from blocks.files import json_line
-from flows.report.sources import Transcript, TranscriptSet
+from flows.report.sources import Transcript, TranscriptSet, reply_of
 from rollflow.markdown import figure
 from rollflow.messages import Message, text_of, thinking_of
 from rollflow.secrets import redact, redact_bytes
@@ -63,14 +63,14 @@ def _listed(transcript: Transcript) -> list[Any]:
         status,
         outcome.truncated if outcome else episode.truncated,
         _preview(asked),
-        _preview(error or episode.answer),
+        _preview(error or reply_of(episode)),
     ]
 
 
 def _content(transcript: Transcript) -> dict[str, Any]:
     episode, outcome, task = transcript.episode, transcript.outcome, transcript.task
     details = {
-        "expected": task and task.answer,
+        "expected": task.answer if task else episode.artifacts.get("reference"),
         "ending": None if episode.ending in ("done", "error") else episode.ending,
         **({name: figure(value) for name, value in outcome.signals.items()} if outcome else {}),
         "tokens in": outcome and outcome.prompt_tokens,

@@ -7,8 +7,8 @@ from typing import Any
 
 from blocks.data.results import Results
 from blocks.data.results.comparison import flipped_tasks, match_envs
-from flows.report.figures import Pairing, leak_notices
-from flows.report.sources import Source
+from flows.report.figures import UNPAIRED, Pairing, differing_settings, leak_notices, rounds_table
+from flows.report.sources import Source, reply_of
 from flows.report.training import main_curves, training_table
 from rollflow import markdown
 from rollflow.charts import interval_chart, line_chart
@@ -47,11 +47,12 @@ def result_of(source: Source) -> Section:
         *map(_failure, summary.get("failures", ())),
         "It is on another machine, and its files arrive when it ends." if _is_elsewhere(source) else "",
         escape(decision.get("reason") or nightly.get("reason", "")),
-        "\n".join(map(line_chart, main_curves([source]))),
+        markdown.table(*rounds_table(source)) if "rounds" in summary else "",
+        "\n".join(_charts(source)),
+        sweep_section(summary["sweep"], "##") if "sweep" in summary else "",
         _changes(decision, ("before", "after")) if len(decision.get("envs", ())) > 1 else "",
         _examples(next((envs for _, envs in source.gates()), []), ("before", "after")),
         *_held_out(source),
-        sweep_section(summary["sweep"], "##") if "sweep" in summary else "",
         _titled("Training", trainings and markdown.table(header, trainings)),
         *_rollouts(source.rollouts.envs),
         _titled("Notices", markdown.bullets([*summary.get("notices", ()), *leak_notices(source)])),
@@ -69,25 +70,29 @@ def comparison_of(sources: list[Source], pairing: Pairing) -> Section:
     left_out = [f"{env} is in one run only, and is left out." for env in comparison["unmatched"]]
     if unpaired := comparison["unpaired"]:
         left_out.append(f"{counted(unpaired, 'task is', 'tasks are')} scored in one run only, and left out.")
+    changes = {env: (result["delta"], result["interval"]) for env, result in comparison["envs"].items()}
     body = markdown.document(
         f"This pairs {pairing.title}. Each figure is over the tasks that both scored. From A to B, "
         f"{counted(flips['broken'], 'task is', 'tasks are')} broken and {flips['fixed']} fixed.",
         markdown.bullets(left_out),
         _changes(comparison, ("A", "B")) if len(comparison["envs"]) > 1 else "",
+        interval_chart(changes, "change in mean reward, with its 95% interval") if len(changes) > 1 else "",
         _examples(match_envs(pairing.sides[0].envs, pairing.sides[1].envs), ("A", "B")),
     )
     tiles = _paired_tiles(comparison, [(source.prefix, source.id) for source in sources])
     return Section("held-out comparison" if pairing.is_held_out else "comparison", body, heading, tone, tiles)
 
 
-def training_of(sources: list[Source], is_paired: bool) -> Section:
-    header, rows = training_table(sources)
+def differences_of(sources: list[Source], is_paired: bool) -> Section | None:
+    settings, (header, trainings) = differing_settings(sources), training_table(sources)
+    both_trained = all(source.curves for source in sources)
     body = markdown.document(
-        "" if is_paired else "The runs have no scores to pair. Losses are comparable only on the same rows.",
-        "\n".join(map(line_chart, main_curves(sources))),
-        markdown.table(header, rows) if rows else "",
+        "" if is_paired else UNPAIRED,
+        markdown.table(["setting", "A", "B"], settings) if settings else "",
+        "\n".join(map(line_chart, main_curves(sources))) if both_trained else "",
+        markdown.table(header, trainings) if both_trained and trainings else "",
     )
-    return Section("training", body, "Training of A and B")
+    return Section("differences", body, "How A and B differ") if body.strip() else None
 
 
 def _verdict(source: Source) -> tuple[str, str]:
@@ -97,6 +102,9 @@ def _verdict(source: Source) -> tuple[str, str]:
         return _UNFINISHED[source.status]
     if decision and decision["promoted"]:
         return f"Promoted: {decision['name']} version {decision['version']}", "good"
+    if won := [(number, d) for number, d in enumerate(source.summary.get("rounds", ()), 1) if d["promoted"]]:
+        number, last = won[-1]
+        return f"Promoted in round {number}, not in the last: {last['name']} version {last['version']}", "warn"
     if decision:
         return ("Not promoted", "warn") if "envs" in decision else ("Trained, but not evaluated", "")
     if nightly:
@@ -142,11 +150,20 @@ def _changes(result: Mapping[str, Any], sides: tuple[str, str]) -> str:
         ]
         for env, r in results.items()
     ]
-    changes = {env: (r["delta"], r["interval"]) for env, r in results.items()}
-    return markdown.document(
-        markdown.table(["environment", "tasks", *sides, "change", f"{interval} of the change"], rows),
-        interval_chart(changes, f"change in mean reward, with its {interval}"),
-    )
+    return markdown.table(["environment", "tasks", *sides, "change", f"{interval} of the change"], rows)
+
+
+def _charts(source: Source) -> Iterator[str]:
+    yield from map(line_chart, main_curves([source]))
+    scored = _gate_results(source) or [(results.env, results) for results in source.rollouts.envs]
+    estimates = {name: (figures["mean_reward"], interval) for name, r in scored for figures, interval in [_estimate(r)]}
+    if len(estimates) > 1:
+        yield interval_chart(estimates, f"mean {'held-out ' if source.held_out else ''}reward, with its 95% interval")
+
+
+def _gate_results(source: Source) -> list[tuple[str, Results]]:
+    pairs = next((envs for _, envs in source.gates()), [])
+    return [(f"{r.env}, {when}", r) for pair in pairs for when, r in zip(("before", "after"), pair, strict=True)]
 
 
 def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> str:
@@ -171,14 +188,13 @@ def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> st
 
 def _reply(results: Results, task: str, has_passed: bool) -> str:
     scored = (a for a in results.attempts() if a.outcome.task_id == task and a.outcome.reward is not None)
-    return next((a.load().answer for a in scored if a.outcome.is_correct == has_passed), "")
+    return next((reply_of(a.load()) for a in scored if a.outcome.is_correct == has_passed), "")
 
 
 def _held_out(source: Source) -> Iterator[str]:
-    for name, (before, after) in list(source.gate_sides.items())[:1]:
-        sides = [(f"{r.env}, {when}", r) for when, side in (("before", before), ("after", after)) for r in side.envs]
-        sides.sort(key=lambda side: side[1].env)
-        round = name.removeprefix(source.prefix).removesuffix("gate").strip()
+    if after := source.held_out:
+        round = after.name.removeprefix(source.prefix).removesuffix("gate candidate").strip()
+        sides = _gate_results(source) or [(f"{results.env}, after", results) for results in after.envs]
         yield _titled(f"Held-out tasks{round and f' in {round}'}", _scores(sides))
         yield _reasons("Why the trained model failed", after.envs)
 

@@ -1,5 +1,6 @@
 """What a run has stored so far: its rollouts, the gate's two sides, and the curves and episodes of training."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -8,7 +9,8 @@ from typing import Any
 
 from blocks.data.results import Results, find_run_folder, open_results
 from blocks.data.results.stored import read_curve, scored_under, training_episodes
-from blocks.storage.run_folder import RunFolder, read_episodes, read_tasks
+from blocks.storage.run_folder import UNREADABLE, RunFolder, read_episodes, read_tasks
+from rollflow.config.settings import dotted, leaves
 from rollflow.errors import BadInput
 from rollflow.records import Episode, Outcome, Task
 
@@ -68,12 +70,22 @@ class Source:
         except BadInput as damage:  # The scores can be read without it.
             return {"notices": [str(damage)]}
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """By dotted key. Empty if they cannot be read, since no figure depends on them."""
+        try:
+            config = json.loads((self.folder.path / "config.json").read_bytes()) if self.folder else {}
+            envs = {env["name"] or env["id"]: env for env in config.get("env", ())}
+        except (OSError, *UNREADABLE):
+            return {}
+        return {dotted(key): value for key, value in leaves(config | {"env": envs})}
+
     @cached_property
     def curves(self) -> dict[str, list[dict[str, Any]]]:
         """By folder: `training`, a warm start's `sft`, and the same for each earlier round and each trial."""
         if self.folder is None:
             return {}
-        paths = sorted(self.folder.path.rglob("curve.jsonl"), key=lambda path: (len(str(path)), path))
+        paths = sorted(self.folder.path.rglob("curve.jsonl"), key=_in_running_order)
         return {path.parent.relative_to(self.folder.path).as_posix(): read_curve(path) for path in paths}
 
     @cached_property
@@ -112,7 +124,7 @@ class Source:
         for stem, path in self._rounds():
             yield f"{stem}rollouts", self._with_tasks(self._stored(path), "tasks")
             yield f"{stem}training", self._with_tasks(_sampled(path), "tasks")
-            for trial in sorted(path.glob("trials/*/"), key=lambda trial: (len(trial.name), trial.name)):
+            for trial in sorted(path.glob("trials/*/"), key=_in_running_order):
                 name = f"{stem}trial {trial.name}"
                 if not (path / "training").exists():  # No trial has won.
                     yield f"{name} training", self._with_tasks(_sampled(trial), "tasks")
@@ -165,6 +177,16 @@ def open_sources(references: list[str]) -> list[Source]:
     if len(sources) == 2:
         sources[0].prefix, sources[1].prefix = "A ", "B "
     return sources
+
+
+def reply_of(episode: Episode) -> str:
+    """The answer, or the calls of a reply that has no text."""
+    calls = (call["function"] for reply in episode.replies[-1:] for call in reply.get("tool_calls", ()))
+    return episode.answer or " ".join(f"{call['name']}({call['arguments']})" for call in calls)
+
+
+def _in_running_order(path: Path) -> list[str]:
+    return [part.zfill(9) if part.isdecimal() else part for part in path.parts]
 
 
 def _sampled(root: Path) -> Iterator[Transcript]:

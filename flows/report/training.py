@@ -37,6 +37,8 @@ def main_curves(sources: list[Source]) -> list[dict[str, Curve]]:
             trials = f"{place}/trials/".lstrip("/")
             if any(other.startswith(trials) and other.endswith(part) for other in source.curves):
                 continue  # It is the winning trial's again.
+            if not place.startswith("rounds/") and any(other.startswith("rounds/") for other in source.curves):
+                place = f"last round {place}".strip()
             place = place.replace("rounds/", "round ").replace("trials/", "trial ").replace("/", " ")
             figure = "reward" if any("reward" in point or "val_reward" in point for point in points) else "loss"
             for name, line in _lines(points, figure):

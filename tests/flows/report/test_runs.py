@@ -82,8 +82,9 @@ def test_runs_without_an_environment_give_their_training(cli, train):
         assert side["curves"] == {"training": read_lines(summary["training"]["curve"])}
         assert f"{summary['training']['final_loss']:.3f}" in cli("report", summary["run_id"]).out
     cli("report", short["run_id"], long["run_id"], "--html")
-    assert Page().headings[:2] == ["Training of A and B", "Trained, but not evaluated"]
+    assert Page().headings[:2] == ["How A and B differ", "Trained, but not evaluated"]
     assert 'alt="A loss, B loss by step"' in Page().html
+    assert "<td>training.max_steps</td>\n<td>2</td>\n<td>3</td>" in Page().html
 
 
 def test_a_sweep_shows_each_trial_once(cli, train):
@@ -145,6 +146,15 @@ def test_a_killed_run_shows_its_latest_round_and_the_curve_so_far(cli, tmp_path)
     assert data["curves"] == {"training": [{"step": 1, "loss": 2.5}]}
     RunFolder(run).update(lines={"rounds/10/gate/candidate/envs/maths/scores.jsonl": 2})
     assert "is cut short" in cli("report", run, status=2).err
+
+
+def test_an_earlier_rounds_promotion_is_not_hidden_by_the_last(cli, tmp_path):
+    run = stored_run(tmp_path / "run", held_out={"h": 1.0})
+    rounds = [{"promoted": True, "name": "m", "version": 4}, {"promoted": False, "reason": "No gain."}]
+    write_json(run / "summary.json", {"rounds": rounds, "promotion": rounds[-1]})
+    cli("report", run, "--html")
+    assert Page().headings[0] == "Promoted in round 1, not in the last: m version 4"
+    assert "version 4" in cli("report", run).out
 
 
 def test_held_out_tasks_that_were_trained_on_are_pointed_out(cli, tmp_path):
