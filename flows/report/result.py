@@ -1,7 +1,7 @@
 """What the page opens on: the verdict, before and after, and the curves."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ _UNFINISHED = {
     "failed": ("Failed", "bad"),
     "killed": ("Killed before it ended", "bad"),
 }
+Estimate = tuple[dict[str, Any], tuple[float, float] | None]
+"""An environment's figures, and the interval of its mean reward."""
 Tile = tuple[str, str, str]
 """A label, a figure, and what the figure is."""
 
@@ -40,24 +42,37 @@ class Section:
 
 
 def result_of(source: Source) -> Section:
-    summary, (heading, tone) = source.summary, _verdict(source)
+    summary, (heading, tone), (header, trainings) = source.summary, _verdict(source), training_table([source])
     decision, nightly = summary.get("promotion", {}), summary.get("nightly", {})
-    header, trainings = training_table([source])
+    gate, pairs = next(source.gates(), ("", []))
+    round = gate.removeprefix(source.prefix).removesuffix("gate").strip()
+    held_out = {
+        f"{results.env}, {when}": _estimate(results)
+        for pair in pairs
+        for when, results in zip(("before", "after"), pair, strict=True)
+    }
+    rollouts, models = {r.env: _estimate(r) for r in source.rollouts.envs}, _models(source.rollouts.envs)
+    means = {name: (figures["mean_reward"], bounds) for name, (figures, bounds) in (held_out or rollouts).items()}
+    charts = list(map(line_chart, main_curves([source])))
+    if len(means) > 1:
+        charts.append(interval_chart(means, f"mean {'held-out ' if held_out else ''}reward, with its 95% interval"))
     body = markdown.document(
         *map(_failure, summary.get("failures", ())),
         "It is on another machine, and its files arrive when it ends." if _is_elsewhere(source) else "",
         escape(decision.get("reason") or nightly.get("reason", "")),
         markdown.table(*rounds_table(source)) if "rounds" in summary else "",
-        "\n".join(_charts(source)),
+        "\n".join(charts),
         sweep_section(summary["sweep"], "##") if "sweep" in summary else "",
         _changes(decision, ("before", "after")) if len(decision.get("envs", ())) > 1 else "",
-        _examples(next((envs for _, envs in source.gates()), []), ("before", "after")),
-        *_held_out(source),
+        _examples(pairs, ("before", "after")),
+        _titled(f"Held-out tasks{round and f' in {round}'}", _scores(held_out)),
+        _reasons("Why the trained model failed", [after for _, after in pairs]),
         _titled("Training", trainings and markdown.table(header, trainings)),
-        *_rollouts(source.rollouts.envs),
+        _titled(f"Rollouts{models and f' of {escape(models)}'}", _scores(rollouts)),
+        _reasons("Why rollouts failed", source.rollouts.envs),
         _titled("Notices", markdown.bullets([*summary.get("notices", ()), *leak_notices(source)])),
     )
-    return Section(f"{source.prefix}result", body, heading, tone, _tiles(source), source.progress)
+    return Section(f"{source.prefix}result", body, heading, tone, _tiles(source, rollouts), source.progress)
 
 
 def comparison_of(sources: list[Source], pairing: Pairing) -> Section:
@@ -112,25 +127,26 @@ def _verdict(source: Source) -> tuple[str, str]:
     return f"Results of {_models(source.rollouts.envs) or source.name}", ""
 
 
-def _tiles(source: Source) -> list[Tile]:
+def _tiles(source: Source, rollouts: Mapping[str, Estimate]) -> list[Tile]:
     if (decision := source.summary.get("promotion", {})).get("envs"):
-        return _paired_tiles(decision, [("Before", decision["incumbent"]), ("After", "the trained model")])
+        round = f" round {len(source.summary['rounds'])}" if "rounds" in source.summary else ""
+        sides = [(f"Before{round}", decision["incumbent"]), (f"After{round}", "the trained model")]
+        return _paired_tiles(decision, sides)
     if charts := main_curves([source]):
         return [
             (name, f"{figure(line[0][1])} → {figure(line[-1][1])}", f"at step {line[0][0]} and at step {line[-1][0]}")
             for name, line in list(charts[-1].items())[:4]
             if len(line) > 1
         ]
-    estimates = ((results.env, *_estimate(results)) for results in source.rollouts.envs)
     return [
         (env, figure(figures["mean_reward"]), f"mean reward; 95% interval {markdown.interval(interval)}")
-        for env, figures, interval in estimates
+        for env, (figures, interval) in rollouts.items()
     ]
 
 
 def _paired_tiles(result: Mapping[str, Any], sides: list[tuple[str, str]]) -> list[Tile]:
     means = zip(sides, (result["baseline"], result["candidate"]), strict=True)
-    interval = f"{markdown.interval_name(result['confidence'])} {markdown.interval(result['interval'], signed=True)}"
+    interval = f"{markdown.interval_name(result['confidence'])} {_signed_interval(result)}"
     return [
         *((label, figure(mean), f"mean reward of {who}") for (label, who), mean in means),
         ("Change", _signed(result["delta"]), f"{interval}, on {counted(result['tasks'], 'task')}"),
@@ -140,30 +156,10 @@ def _paired_tiles(result: Mapping[str, Any], sides: list[tuple[str, str]]) -> li
 def _changes(result: Mapping[str, Any], sides: tuple[str, str]) -> str:
     results, interval = result["envs"] | {"(all)": result}, markdown.interval_name(result["confidence"])
     rows = [
-        [
-            env,
-            r["tasks"],
-            r["baseline"],
-            r["candidate"],
-            _signed(r["delta"]),
-            markdown.interval(r["interval"], signed=True),
-        ]
+        [env, r["tasks"], r["baseline"], r["candidate"], _signed(r["delta"]), _signed_interval(r)]
         for env, r in results.items()
     ]
     return markdown.table(["environment", "tasks", *sides, "change", f"{interval} of the change"], rows)
-
-
-def _charts(source: Source) -> Iterator[str]:
-    yield from map(line_chart, main_curves([source]))
-    scored = _gate_results(source) or [(results.env, results) for results in source.rollouts.envs]
-    estimates = {name: (figures["mean_reward"], interval) for name, r in scored for figures, interval in [_estimate(r)]}
-    if len(estimates) > 1:
-        yield interval_chart(estimates, f"mean {'held-out ' if source.held_out else ''}reward, with its 95% interval")
-
-
-def _gate_results(source: Source) -> list[tuple[str, Results]]:
-    pairs = next((envs for _, envs in source.gates()), [])
-    return [(f"{r.env}, {when}", r) for pair in pairs for when, r in zip(("before", "after"), pair, strict=True)]
 
 
 def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> str:
@@ -191,23 +187,14 @@ def _reply(results: Results, task: str, has_passed: bool) -> str:
     return next((reply_of(a.load()) for a in scored if a.outcome.is_correct == has_passed), "")
 
 
-def _held_out(source: Source) -> Iterator[str]:
-    if after := source.held_out:
-        round = after.name.removeprefix(source.prefix).removesuffix("gate candidate").strip()
-        sides = _gate_results(source) or [(f"{results.env}, after", results) for results in after.envs]
-        yield _titled(f"Held-out tasks{round and f' in {round}'}", _scores(sides))
-        yield _reasons("Why the trained model failed", after.envs)
+def _estimate(results: Results) -> Estimate:
+    outcomes = list(results.outcomes())
+    return summarize(outcomes), mean_interval(outcomes)
 
 
-def _rollouts(envs: list[Results]) -> Iterator[str]:
-    if envs:
-        models = _models(envs)
-        yield _titled(f"Rollouts{models and f' of {escape(models)}'}", _scores([(r.env, r) for r in envs]))
-        yield _reasons("Why rollouts failed", envs)
-
-
-def _scores(named: list[tuple[str, Results]]) -> str:
-    estimates = [(name, *_estimate(results)) for name, results in named]
+def _scores(named: Mapping[str, Estimate]) -> str:
+    if not (estimates := [(name, *estimate) for name, estimate in named.items()]):
+        return ""
     counts = ["tasks", *(key for key in ("truncated", "refused", "errors") if any(f.get(key) for _, f, _ in estimates))]
     signals = list(dict.fromkeys(signal for _, f, _ in estimates for signal in f.get("signals", ())))
     rows = [
@@ -219,11 +206,6 @@ def _scores(named: list[tuple[str, Results]]) -> str:
         for name, f, interval in estimates
     ]
     return markdown.table(["environment", "mean reward", "95% interval", "passed", *counts, *signals], rows)
-
-
-def _estimate(results: Results) -> tuple[dict[str, Any], tuple[float, float] | None]:
-    outcomes = list(results.outcomes())
-    return summarize(outcomes), mean_interval(outcomes)
 
 
 def _reasons(title: str, envs: list[Results]) -> str:
@@ -248,6 +230,10 @@ def _models(envs: list[Results]) -> str:
 
 def _titled(title: str, block: str | list[Any]) -> str:
     return f"## {title}\n\n{block}" if block else ""
+
+
+def _signed_interval(result: Mapping[str, Any]) -> str:
+    return markdown.interval(result["interval"], signed=True)
 
 
 def _signed(change: float | None) -> str:
