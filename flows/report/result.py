@@ -173,7 +173,7 @@ def _examples(envs: list[tuple[Results, Results]], sides: tuple[str, str]) -> st
     rows = []
     for change, task, (a, b) in [*fixed[: _SHOWN - bool(broken)], *broken][:_SHOWN]:
         texts = (
-            a.prompts([task]).get(task, task),
+            a.prompts([task]).get(task) or str(task),
             _reply(a, task, change == "broken"),
             _reply(b, task, change == "fixed"),
         )
