@@ -104,7 +104,9 @@ def _show_run(source: Source, data: dict[str, Any]) -> None:
 
 def _show_statuses(sources: list[Source]) -> None:
     for source in sources:
-        stages = ", ".join(title for title, state in source.progress.get("stages", ()) if state == "running")
+        stages = ", ".join(
+            title for title, state in source.progress.get("stages", ()) if state in ("running", "stopped")
+        )
         name = f"{source.id} ({source.name}): {source.status}" if source.folder else source.name
         said = f"{source.prefix and f'{source.prefix}is '}{name}{stages and f' in {stages}'}"
         say(said, "bold" if source.status == "done" else "bold yellow")

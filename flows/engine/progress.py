@@ -8,6 +8,7 @@ from typing import Any
 from blocks.files import write_json
 from blocks.job import Bar, Display
 from flows.engine.run_record import RunRecord, StageRun
+from rollflow.errors import Interrupted
 from rollflow.secrets import redact_tree
 
 _SECONDS_BETWEEN_WRITES = 1.0
@@ -67,6 +68,8 @@ class _Progress:
 
 
 def _state_of(stage: StageRun) -> str:
+    if isinstance(stage.error, Interrupted):
+        return "stopped"
     if stage.error or stage.dropped:
         return "failed"
     if stage.report:
