@@ -69,6 +69,16 @@ def tokens_trained(cli, serve, tiny_model, tmp_path, keep_reasoning, trained):
     return cli("train", "sft.toml", "--json").json["training"]["trained_tokens"]
 
 
+@pytest.mark.parametrize(
+    ("agent", "status", "said"), [("nop", 3, "ocker"), ("oracle", 3, "ocker"), ("terminal", 2, "no model is named")]
+)
+def test_a_missing_sandbox_makes_no_agent_need_a_model(cli, monkeypatch, tmp_path, agent, status, said):
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    monkeypatch.setattr("blocks.sandboxes.docker._SOCKET", str(tmp_path / "absent"))
+    settings = (f"run.agent.name={agent}", "run.sandbox.backend=docker")
+    assert said in cli("eval", RUN_FILE, *settings, "--dry-run", status=status).err
+
+
 def test_a_dry_run_imports_no_sdk():
     code = (
         "import sys; from flows.cli.main import run_command;"
