@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from blocks.data.rows import read_rows
+from rollflow import text_of
 from rollflow.errors import Outage
 from tasks.rollout.episode import EpisodeRunner
 from tasks.train.sft.stage import SupervisedTraining
@@ -121,16 +123,14 @@ def test_no_later_gate_counts_the_validation_tasks_as_unseen(train):
 
 
 def test_validation_tasks_are_in_no_file_and_no_other_environment_trains_on_them(train):
-    write_lines("other.jsonl", [{"question": f"Tell me: Task {n}", "answer": "ok"} for n in range(60)])
-    envs = 'env=[{id="t.jsonl",evaluator="exact"},{id="other.jsonl",evaluator="exact"}]'
-    summary = train(envs, "training.max_steps=1", f"sweep.{RATE}=[1e-6]")
-    import polars as pl
-
-    def numbers(questions):
-        return {question.split()[-1] for question in questions}
-
-    trained = numbers(row[0]["content"][0]["text"] for row in pl.read_parquet(summary["curation"]["path"])["messages"])
-    assert trained and trained.isdisjoint(numbers(asked(summary, "validation") | asked(summary, "validation", "other")))
+    write_lines("other.jsonl", [{"question": f"Task {n}", "answer": "ok"} for n in range(30)])
+    envs = 'env=[{id="t.jsonl",evaluator="exact"},{id="other.jsonl",evaluator="exact",val="far.jsonl"}]'
+    write_lines("far.jsonl", [{"question": "Something else", "answer": "ok"}])
+    summary = train(envs, "training.max_steps=1", f"sweep.{RATE}=[1e-6]", "training.val_examples=7")
+    trained = {text_of(row.messages[0]) for _, row in read_rows(Path(summary["curation"]["path"]))}
+    validation = asked(summary, "validation") | asked(summary, "validation", "other")
+    assert validation & (asked(summary, "tasks") | asked(summary, "tasks", "other"))
+    assert trained and trained.isdisjoint(validation)
 
     write_lines("a.jsonl", rows(range(20)))
     write_lines("b.jsonl", rows(range(20, 40)))
