@@ -36,12 +36,12 @@ def train(graph: Graph, plan: Plan) -> None:
     while True:
         if plan.trials:
             table, trained = sweep(graph, models, trials)
-            promote = (Promote.after_sweep, table)
+            promote = partial(graph.add, "promote", Promote.after_sweep, table)
         else:
-            trained, promote = learn(graph, plan, models, trials[0]), (Promote,)
+            trained, promote = learn(graph, plan, models, trials[0]), partial(graph.add, "promote", Promote)
         pair = graph.add("resolve", ResolveContenders, models, trained, tasks, *file, side="incumbent")
         evidence = gate(graph, plan, models, pair, trained, tasks)
-        promotion = graph.add("promote", *promote, pair, models, trained, tasks, *evidence)
+        promotion = promote(pair, models, trained, tasks, *evidence)
         if not graph.next_round():
             return
         models = graph.add("resolve", ResolveNextRound, models, trained, after=promotion)

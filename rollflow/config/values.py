@@ -57,7 +57,7 @@ def check_train_files(value: Any) -> Any:
     tables = [file for file in files if isinstance(file, dict) and file.keys() <= {"path", "weight"}]
     if not files or tables != files or not all(isinstance(file.get("path"), str) and file["path"] for file in tables):
         raise ValueError('must be a file, or a list such as [{ path = "a.jsonl", weight = 3 }, ...]')
-    weights = [file["weight"] for file in tables if file.get("weight") is not None]
+    weights: list[Any] = [file["weight"] for file in tables if file.get("weight") is not None]
     if len(weights) not in (0, len(files)):
         raise ValueError("must give a weight to every file or to none")
     if weights and not (all(type(w) in (int, float) and 0 <= w < math.inf for w in weights) and any(weights)):

@@ -33,9 +33,9 @@ class LoadTrainingFile(Stage):
         # Two of several files may have one name, in different folders.
         is_distinct = len({file.path.name for file in files}) == len(files)
         self._files = [(file.path, file.path.name if is_distinct else file.name) for file in files]
-        self._method = plan.config.training.tokenize_and_mask_method
+        self._training = plan.config.training
         contents = (part for path, name in self._files for part in (file_digest(path), name))
-        self.key = digest(FORMAT, "rows", *contents, self._method)
+        self.key = digest(FORMAT, "rows", *contents, self._training.tokenize_and_mask_method)
 
     @classmethod
     def for_training(cls, plan: Plan) -> Self:
@@ -56,7 +56,7 @@ class LoadTrainingFile(Stage):
         with RowWriter(folder / "rows.parquet") as writer, questions_file(folder, TRAINING) as questions:
             for path, name in self._files:
                 before, notices = writer.rows, Notices()
-                for place, row in read_rows(path, self._method, notices):
+                for place, row in read_rows(path, self._training.tokenize_and_mask_method, notices):
                     check()
                     # Later stages then name the user's own line.
                     row.source_run = place.replace(str(path), name)
