@@ -18,8 +18,8 @@ def show_sweep(sweep: Mapping[str, Any]) -> None:
 
 def show_planned_sweep(sweep: Mapping[str, Any], describe: Callable[[Mapping[str, Any]], str]) -> None:
     def row(trial: Mapping[str, Any]) -> list[Any]:
-        work = " ".join(describe(trial[part]) for part in ("sft", "training") if part in trial)
-        return [trial["trial"], *map(written, trial["values"].values()), work]
+        known = (trial[part] for part in ("sft", "training") if part in trial and "unknown" not in trial[part])
+        return [trial["trial"], *map(written, trial["values"].values()), " ".join(map(describe, known))]
 
     say(f"\nSweep of {counted(len(sweep['trials']), 'trial')}", "bold")
-    show_table(["trial", *sweep["trials"][0]["values"], "training"], list(map(row, sweep["trials"])))
+    show_table(["trial", *sweep["trials"][0]["values"], ""], list(map(row, sweep["trials"])))

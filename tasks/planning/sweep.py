@@ -19,6 +19,10 @@ def plan_sweep(composed: Composed, trials: list[Plan]) -> Plan:
         if any(value != values[0] for value in values) and all(key in trial.idle for trial in trials):
             source, label = first.composed.settings[key].source, first.composed.label(key)
             raise BadInput(f"{source}: {label} has no effect ({reason}), so trials would be alike. Do not sweep it.")
+    if composed.config.rounds > 1 and any(_lora(trial) != _lora(first) for trial in trials):
+        raise BadInput(
+            f"{place}: each round continues the LoRA of the one before, so its shape cannot be swept. Set rounds = 1."
+        )
     for trial in trials:
         if not composed.config.env:
             _check_loss(first, trial, place)
@@ -33,6 +37,10 @@ def plan_sweep(composed: Composed, trials: list[Plan]) -> Plan:
         notices=list(dict.fromkeys(text for trial in trials for text in trial.notices)),
         trials=[replace(trial, trial=n, sweep_seed=composed.config.seed) for n, trial in enumerate(trials, 1)],
     )
+
+
+def _lora(trial: Plan) -> object:
+    return trial.model.lora_rank, trial.model.alpha, trial.model.lora_targets
 
 
 def _check_loss(first: Plan, trial: Plan, place: str) -> None:

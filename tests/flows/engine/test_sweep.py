@@ -235,6 +235,7 @@ def test_without_an_environment_the_validation_loss_picks(train):
         ("sweep.training=[{learning_rate=0.1}]", "which set one key"),
         ("promote.name=x${training.learning_rate}", "promote.name follows a swept key"),
         ("sweep=3", "sweep must be a table"),
+        ("sweep.model.lora_rank=4,8 rounds=2", "each round continues the LoRA"),
     ],
 )
 def test_what_makes_no_sense_is_refused(train, overrides, said):
