@@ -60,12 +60,13 @@ def load(graph: Graph, models: Node) -> list[Data]:
 
 def learn(graph: Graph, plan: Plan, models: Node, data: Data) -> Node:
     trained: list[Node] = []
-    if plan.has_sft:
-        rows = data.file
-        if not plan.config.training.train_file:
-            episodes, scores = roll_out_and_score(graph, plan, models, data.tasks)
-            rows = [graph.add("curate", Curate.of_run, data.tasks, episodes, scores)]
-        trained = [graph.add("train", SupervisedTraining, models, *rows, *data.val_file)]
+    if plan.config.training.train_file or plan.config.sft.train_file:
+        trained = [graph.add("train", SupervisedTraining, models, *data.file, *data.val_file)]
+    if plan.has_sft and not plan.config.training.train_file:
+        episodes, scores = roll_out_and_score(graph, plan, models, data.tasks, *trained)
+        rows = graph.add("curate", Curate.of_run, data.tasks, episodes, scores)
+        stage = SupervisedTraining.continuing if trained else SupervisedTraining
+        trained = [graph.add("train", stage, models, rows, *trained, *data.val_file)]
     if plan.has_rl:
         trained = [graph.add("train", RlTraining, models, data.tasks, *trained)]
     return trained[0]

@@ -35,6 +35,14 @@ class WeightedFile(Table):
     """Its share of each batch."""
 
 
+TrainFiles = Annotated[Text | list[Text | WeightedFile] | None, BeforeValidator(check_train_files)]
+
+
+def weighted_files(given: TrainFiles) -> list[tuple[str, float | None]]:
+    files = [given] if isinstance(given, str) else given or []
+    return [(file, None) if isinstance(file, str) else (file.path, file.weight) for file in files]
+
+
 class TrainingConfig(Table):
     """How the model is trained."""
 
@@ -66,7 +74,7 @@ class TrainingConfig(Table):
     """Tokens in one row. Default: the model's context length."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What happens to a longer row."""
-    train_file: Annotated[Text | list[Text | WeightedFile] | None, BeforeValidator(check_train_files)] = None
+    train_file: TrainFiles = None
     """A file of conversations or a registered dataset; or a list of them, each a name or `{ path, weight }`."""
     val_file: Text | None = None
     """One such file or dataset, for the validation loss."""
@@ -105,15 +113,12 @@ class TrainingConfig(Table):
     asynchronous: AsyncConfig = Field(default_factory=AsyncConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
 
-    @property
-    def weighted_files(self) -> list[tuple[str, float | None]]:
-        files = [self.train_file] if isinstance(self.train_file, str) else self.train_file or []
-        return [(file, None) if isinstance(file, str) else (file.path, file.weight) for file in files]
-
 
 class WarmStartConfig(Table):
-    """SFT before reinforcement learning, which a teacher or a `train_file` also asks for."""
+    """A warm start: SFT before the model learns from its own rollouts."""
 
+    train_file: TrainFiles = None
+    """Conversations to train on first. For reinforcement learning, a teacher's rollouts also serve."""
     learning_rate: Amount | None = None
     """Default: `training.learning_rate`."""
     epochs: Positive = 1

@@ -18,6 +18,7 @@ from rollflow.config.per_env import EnvSettings
 from rollflow.config.schema import ModelConfig
 from rollflow.config.settings import Setting, Tier
 from rollflow.config.source_id import find_path
+from rollflow.config.training_tables import weighted_files
 from rollflow.errors import BadInput, Missing, did_you_mean
 from tasks.planning.agents import Provided, load_agent_and_evaluators
 from tasks.planning.availability import check_model, check_trainable, check_vllm, hosted_incumbent, locate
@@ -109,8 +110,8 @@ def _plan_training(plan: Plan) -> None:
 
 def _find_training_files(plan: Plan) -> None:
     settings, missing_before = plan.composed.settings, len(plan.missing)
-    for name, weight in plan.config.training.weighted_files:
-        setting = settings["training", "train_file"]
+    for name, weight in weighted_files(plan.config.sft.train_file or plan.config.training.train_file):
+        setting = settings.get(("sft", "train_file")) or settings["training", "train_file"]
         with plan.gathering(setting.source):
             files = rows_files(replace(setting, value=name))
             plan.train_files.append(TrainingFile(files["train"], name, weight))

@@ -202,6 +202,21 @@ def test_reinforcement_learning_shares_its_warm_start_in_every_round(train, gene
     assert Path(summary["run_dir"], "rounds/1/trials/2/validation/envs/t/scores.jsonl").is_file()
 
 
+def test_trials_share_a_warm_start_on_examples_and_its_rollouts(train, generated):
+    write_lines("a.jsonl", rows(range(100, 108)))
+    write_lines("b.jsonl", rows(range(108, 110)))
+    settings = (*OWN, "sft={train_file=['a.jsonl','b.jsonl'],learning_rate=1e-2,max_steps=20}", "training.max_steps=1")
+    settings += ("rollout.num_examples=5", "rollout.temperature=0", f"sweep.{RATE}=1e-6,1e-5")
+    planned, apart = (
+        train(*settings, *more, "--dry-run")["envs"][0]["rollouts_to_buy"]
+        for more in ((), (f"{RATE}=1e-6", "sweep.sft.train_batch_size=2,4"))
+    )
+    summary = train(*settings)
+    assert [ran(summary, name) for name in ("rollout", "train")] == [[None], [None, 1, 2]]
+    assert (planned, apart) == (len(generated), len(generated) + 5)
+    assert (len(summary["sft"]["files"]), summary["promotion"]["promoted"]) == (2, True)
+
+
 def test_without_an_environment_the_validation_loss_picks(train):
     write_lines("rows.jsonl", rows(range(16)))
     write_lines("val.jsonl", rows(range(16, 20)))
