@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from blocks.data.rows import read_rows
+from rollflow import text_of
 from rollflow.errors import Outage
 from tasks.rollout.episode import EpisodeRunner
 from tasks.train.sft.stage import SupervisedTraining
@@ -121,16 +123,14 @@ def test_no_later_gate_counts_the_validation_tasks_as_unseen(train):
 
 
 def test_validation_tasks_are_in_no_file_and_no_other_environment_trains_on_them(train):
-    write_lines("other.jsonl", [{"question": f"Tell me: Task {n}", "answer": "ok"} for n in range(60)])
-    envs = 'env=[{id="t.jsonl",evaluator="exact"},{id="other.jsonl",evaluator="exact"}]'
-    summary = train(envs, "training.max_steps=1", f"sweep.{RATE}=[1e-6]")
-    import polars as pl
-
-    def numbers(questions):
-        return {question.split()[-1] for question in questions}
-
-    trained = numbers(row[0]["content"][0]["text"] for row in pl.read_parquet(summary["curation"]["path"])["messages"])
-    assert trained and trained.isdisjoint(numbers(asked(summary, "validation") | asked(summary, "validation", "other")))
+    write_lines("other.jsonl", [{"question": f"Task {n}", "answer": "ok"} for n in range(30)])
+    envs = 'env=[{id="t.jsonl",evaluator="exact"},{id="other.jsonl",evaluator="exact",val="far.jsonl"}]'
+    write_lines("far.jsonl", [{"question": "Something else", "answer": "ok"}])
+    summary = train(envs, "training.max_steps=1", f"sweep.{RATE}=[1e-6]", "training.val_examples=7")
+    trained = {text_of(row.messages[0]) for _, row in read_rows(Path(summary["curation"]["path"]))}
+    validation = asked(summary, "validation") | asked(summary, "validation", "other")
+    assert validation & (asked(summary, "tasks") | asked(summary, "tasks", "other"))
+    assert trained and trained.isdisjoint(validation)
 
     write_lines("a.jsonl", rows(range(20)))
     write_lines("b.jsonl", rows(range(20, 40)))
@@ -202,6 +202,21 @@ def test_reinforcement_learning_shares_its_warm_start_in_every_round(train, gene
     assert Path(summary["run_dir"], "rounds/1/trials/2/validation/envs/t/scores.jsonl").is_file()
 
 
+def test_trials_share_a_warm_start_on_examples_and_its_rollouts(train, generated):
+    write_lines("a.jsonl", rows(range(100, 108)))
+    write_lines("b.jsonl", rows(range(108, 110)))
+    settings = (*OWN, "sft={train_file=['a.jsonl','b.jsonl'],learning_rate=1e-2,max_steps=20}", "training.max_steps=1")
+    settings += ("rollout.num_examples=5", "rollout.temperature=0", f"sweep.{RATE}=1e-6,1e-5")
+    planned, apart = (
+        train(*settings, *more, "--dry-run")["envs"][0]["rollouts_to_buy"]
+        for more in ((), (f"{RATE}=1e-6", "sweep.sft.train_batch_size=2,4"))
+    )
+    summary = train(*settings)
+    assert [ran(summary, name) for name in ("rollout", "train")] == [[None], [None, 1, 2]]
+    assert (planned, apart) == (len(generated), len(generated) + 5)
+    assert (len(summary["sft"]["files"]), summary["promotion"]["promoted"]) == (2, True)
+
+
 def test_without_an_environment_the_validation_loss_picks(train):
     write_lines("rows.jsonl", rows(range(16)))
     write_lines("val.jsonl", rows(range(16, 20)))
@@ -235,6 +250,7 @@ def test_without_an_environment_the_validation_loss_picks(train):
         ("sweep.training=[{learning_rate=0.1}]", "which set one key"),
         ("promote.name=x${training.learning_rate}", "promote.name follows a swept key"),
         ("sweep=3", "sweep must be a table"),
+        ("sweep.model.lora_rank=4,8 rounds=2", "each round continues the LoRA"),
     ],
 )
 def test_what_makes_no_sense_is_refused(train, overrides, said):
