@@ -18,6 +18,9 @@ from rollflow.wording import counted, excerpt
 from tasks.promote.sweep_table import sweep_section
 
 _SHOWN, _LONGEST_TEXT = 3, 240
+_GATE_DIFFERS = (
+    "Every scored attempt counts here. The gate counts a repeated task once, and errors against the trained model."
+)
 _UNFINISHED = {
     "running": ("Running", "running"),
     "interrupted": ("Interrupted", "warn"),
@@ -54,7 +57,7 @@ def result_of(source: Source) -> Section:
     rollouts, models = {r.env: _estimate(r) for r in source.rollouts.envs}, _models(source.rollouts.envs)
     means = {name: (figures["mean_reward"], bounds) for name, (figures, bounds) in (held_out or rollouts).items()}
     charts = list(map(line_chart, main_curves([source])))
-    if len(means) > 1:
+    if len(means) > 1 and len(charts) < 2:  # Two fit in a row.
         charts.append(interval_chart(means, f"mean {'held-out ' if held_out else ''}reward, with its 95% interval"))
     body = markdown.document(
         *map(_failure, summary.get("failures", ())),
@@ -66,6 +69,7 @@ def result_of(source: Source) -> Section:
         _changes(decision, ("before", "after")) if len(decision.get("envs", ())) > 1 else "",
         _examples(pairs, ("before", "after")),
         _titled(f"Held-out tasks{round and f' in {round}'}", _scores(held_out)),
+        _GATE_DIFFERS if decision.get("repeats") or any(decision.get("errors", {}).values()) else "",
         _reasons("Why the trained model failed", [after for _, after in pairs]),
         _titled("Training", trainings and markdown.table(header, trainings)),
         _titled(f"Rollouts{models and f' of {escape(models)}'}", _scores(rollouts)),

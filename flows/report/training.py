@@ -8,6 +8,7 @@ from flows.report.sources import Source
 
 Curve = list[tuple[int, float]]
 
+_PARTS = {"sft": "warm-start ", "training": ""}
 _FIGURES = {
     "steps": "steps",
     "trained_tokens": "trained tokens",
@@ -22,7 +23,7 @@ _FIGURES = {
 
 def training_table(sources: list[Source]) -> tuple[list[str], list[list[Any]]]:
     """The header, and a row for each training that has ended."""
-    trainings = [(s.prefix, s.summary[part]) for s in sources for part in ("sft", "training") if part in s.summary]
+    trainings = [(s.prefix + name, s.summary[p]) for s in sources for p, name in _PARTS.items() if p in s.summary]
     keys = [key for key in _FIGURES if any(key in figures for _, figures in trainings)]
     rows = [[prefix + figures["method"].upper(), *map(figures.get, keys)] for prefix, figures in trainings]
     return ["training", *map(_FIGURES.get, keys, keys)], rows
@@ -42,7 +43,7 @@ def main_curves(sources: list[Source]) -> list[dict[str, Curve]]:
             place = place.replace("rounds/", "round ").replace("trials/", "trial ").replace("/", " ")
             figure = "reward" if any("reward" in point or "val_reward" in point for point in points) else "loss"
             for name, line in _lines(points, figure):
-                words = (source.prefix.strip(), place, "warm-up" if part == "sft" else "", name)
+                words = (source.prefix.strip(), place, _PARTS.get(part, "").strip(), name)
                 charts[part, figure][" ".join(filter(None, words))] = line
     return [charts[key] for key in sorted(charts)]
 
