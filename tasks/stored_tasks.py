@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from blocks.files import parse_json_line
 from blocks.storage import Entry
@@ -25,6 +26,11 @@ def tasks_in(path: Path) -> Iterator[Task]:
             yield Task(**parse_json_line(line))
 
 
+def questions_file(folder: Path, name: str) -> BinaryIO:
+    (folder / QUESTIONS).mkdir(exist_ok=True)
+    return (folder / QUESTIONS / name).open("wb")
+
+
 def questions_in(entry: Entry, name: str) -> Iterator[Question]:
     if f"{QUESTIONS}/{name}" in entry.digests:
         with (entry.path / QUESTIONS / name).open("rb") as file:
@@ -34,6 +40,8 @@ def questions_in(entry: Entry, name: str) -> Iterator[Question]:
 def held_out_elsewhere(entries: Mapping[str, Entry], kinds: Iterable[str] = (HELD_OUT,)) -> dict[str, set[int]]:
     """By environment, the positions of its training tasks that another one keeps among its tasks of `kinds`."""
     found: dict[str, set[int]] = {env: set() for env in entries}
+    if any(entry.metadata.get("compares_trials") for entry in entries.values()):
+        kinds = {*kinds, VALIDATION}
     for keeper, kind in ((env, kind) for env in entries for kind in kinds) if len(entries) > 1 else ():
         index = QuestionIndex(list(questions_in(entries[keeper], kind)))
         for env in entries.keys() - {keeper}:

@@ -7,7 +7,7 @@ from typing import Any
 from blocks.models.registry import Registry
 from blocks.models.weights import Weights
 from blocks.storage import Entry, Store
-from flows.engine.graph import Node
+from flows.engine.graph import VALIDATION, Node, flat
 from tasks.promote.contenders import incumbent_weights
 from tasks.rollout.stage import Rollout
 from tasks.train.rl.tasks import TaskSchedule
@@ -62,12 +62,15 @@ class RolloutCount:
         if policy.model != node.plan.model.name:
             models, warm_start = models or self._models, ()
         if models is None or not all(warm_start):
-            return _not_yet_known(policy.model)
+            return _not_yet_known(policy.model + "".join(start.id for start in flat(node.inputs[2:]) if warm_start))
         return node.plan.sampled(policy, models, *warm_start)
 
     def _in_gate(self, node: Node, contenders: Entry | None) -> Weights:
         plan = node.plan
-        known = contenders and Weights.from_json(contenders.metadata[str(node.side)])
+        side = "incumbent" if node.side == "incumbent" else "candidate"
+        known = contenders and Weights.from_json(contenders.metadata[side])
+        if node.side == VALIDATION:
+            return known or _not_yet_known(f"trial {plan.trial} of round {plan.round}")
         if node.side == "candidate":
             self._candidates[plan.round] = known or _not_yet_known(f"candidate {plan.round}")
             return self._candidates[plan.round]

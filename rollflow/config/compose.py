@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollflow import secrets
+from rollflow.config import sweep
 from rollflow.config.dialects import Dialect, native_key, to_native
 from rollflow.config.documents import DICT, SUFFIXES, Key, Library, parse_value
 from rollflow.config.endpoints import SavedEndpoints, apply_named_endpoints
@@ -23,6 +24,7 @@ from rollflow.errors import BadInput, did_you_mean
 Command = Literal["train", "eval", "curate"]
 SchemaFor = Callable[[Collection[str]], type[RunFile]]
 """Is given the top-level keys that are set."""
+_TEXT_OR_LIST = (("eval", "task_indices"), ("training", "train_file"), ("sft", "train_file"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Composed:
     notices: list[str]
     library: Library = field(repr=False)
     dialect: Dialect = field(default_factory=Dialect, repr=False)
+    trials: "tuple[Composed, ...]" = field(default=(), repr=False)
+    """Of a sweep."""
+    trial: Mapping[str, Any] = field(default_factory=dict)
+    """In one of those, the value of each swept key."""
 
     @property
     def name(self) -> str:
@@ -85,6 +91,12 @@ class Composed:
             for key, s in self.settings.items()
         }
 
+    def overridden(self) -> dict[str, Any]:
+        """The keys that a flag or `key=value` set, masked."""
+        return {
+            key: value for key, (value, source) in self.given().items() if source.startswith(("flag ", "override "))
+        }
+
     def sources(self) -> dict[str, str]:
         """Where every value came from, defaults included."""
         defaults = (dotted(key) for key, _ in leaves(self.masked_config()) if key != ("env",))
@@ -107,7 +119,18 @@ class Composed:
 
 def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | None = None) -> Composed:
     secrets.remember_environment()
-    stack, library = Stack(), request.sent or Library()
+    run = _compose(request, schema_for, saved, request.sent or Library(), {})
+    trials = tuple(_compose(request, schema_for, saved, run.library, choice) for choice in sweep.grid(run.config.sweep))
+    for trial in trials:
+        sweep.check_references(run.settings, trial.settings)
+    return replace(run, trials=trials)
+
+
+def _compose(
+    request: Request, schema_for: SchemaFor, saved: SavedEndpoints | None, library: Library, choice: Mapping[str, int]
+) -> Composed:
+    """`choice` is empty for the run itself, and picks a value of each swept key for a trial."""
+    stack = Stack()
     if request.run_file:
         stack.add_file(library.path(str(request.target)), library)
     elif request.target is not None:
@@ -116,7 +139,8 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
         stack.add_value(tuple(name.split(".")), value, f"flag {flag}", Tier.FLAG)
 
     overrides = [_split_override(text) for text in request.overrides]
-    schema = schema_for({str(key[0]) for key in (*stack.settings, *(parts for parts, _ in overrides))})
+    named = (*stack.settings, *(parts for parts, _ in overrides))
+    schema = schema_for({".".join(map(str, key)).removeprefix("sweep.").partition(".")[0] for key in named})
     in_envs = [(parts, text) for parts, text in overrides if _names_an_env(stack, parts)]
     for parts, text in overrides:
         if (parts, text) not in in_envs:
@@ -124,13 +148,14 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
     _add_implied_env(stack.settings, request.command)
     _name_envs(stack, schema)
     for parts, text in in_envs:
-        _override(stack, schema, _key_in_env(stack.settings, parts), parts, text)
+        _override(stack, schema, _key_in_env(stack.settings, parts, f"override {'.'.join(parts)}"), parts, text)
+    on_sweep = _apply_sweep(stack, request.command, choice)
 
     _remember_secrets(stack.settings)
     settings = expand_references(stack.settings, schema)
     for key, setting in list(settings.items()) if library.moved else ():
         settings[key] = replace(setting, value=_moved(setting.value, library))
-    notices = [finish_rl(settings)] if stack.dialect is RL else []
+    notices = [*on_sweep, *([finish_rl(settings)] if stack.dialect is RL else [])]
     notices += apply_named_endpoints(settings, library, saved, stack.dialect)
     _remember_secrets(settings)
     if (group := settings.get(("training", "group_size"))) and ("training", "method") not in settings:
@@ -139,7 +164,22 @@ def compose(request: Request, schema_for: SchemaFor, saved: SavedEndpoints | Non
     config = validate(schema, settings, stack.dialect)
     _refuse_repeated_names(settings)
     notices += [f"No effect: {', '.join(dict.fromkeys(keys))} ({why})." for why, keys in stack.ignored.items()]
-    return Composed(request, config, settings, notices, library, stack.dialect)
+    trial = {label: config.sweep[label][position] for label, position in choice.items()}
+    return Composed(request, config, settings, notices, library, stack.dialect, trial=trial)
+
+
+def _apply_sweep(stack: Stack, command: Command, choice: Mapping[str, int]) -> list[str]:
+    def key_of(label: str, axis: Setting) -> Key:
+        parts = label.split(".")
+        return _key_in_env(stack.settings, parts, axis.source) if _names_an_env(stack, parts) else tuple(parts)
+
+    if command == "train":
+        return sweep.settle(stack, key_of, choice)
+    for axis in stack.settings.under(("sweep",)).values():
+        stack.settings.drop(("sweep",))  # Its values are not checked, and so must not be stored.
+        stack.settings["sweep",] = replace(axis, value={})
+        return ["No effect: [sweep] (it is for `rollflow train`)."]
+    return []
 
 
 def source_id(setting: Setting) -> SourceId:
@@ -166,6 +206,8 @@ def _place_warm_start_file(settings: Settings) -> None:
 def _moved(value: Any, library: Library) -> Any:
     if isinstance(value, list):
         return [_moved(item, library) for item in value]
+    if isinstance(value, dict):
+        return {name: _moved(item, library) for name, item in value.items()}
     return library.moved.get(value, value) if isinstance(value, str) else value
 
 
@@ -183,9 +225,11 @@ def _override(stack: Stack, schema: type[RunFile], key: Key, parts: list[str], t
     value = parse_value(text)
     is_quoted = isinstance(value, str) and text[:1] in "\"'"
     if value is not None and not is_quoted and takes_text(schema, native_key(stack.dialect.renamed(key))):
-        value = value if key == ("eval", "task_indices") and isinstance(value, list) else text
+        value = value if key in _TEXT_OR_LIST and isinstance(value, list) else text
     elif to_native(key, "")[0] == ("training", "logger") and isinstance(value, str):
         value = value.split(",")
+    elif key[0] == "sweep" and key[1:] and isinstance(value, str) and "," in text and not is_quoted:
+        value = [parse_value(item.strip()) for item in text.split(",")]
     stack.add_value(key, value, f"override {'.'.join(parts)}", Tier.OVERRIDE)
 
 
@@ -199,12 +243,12 @@ def _names_an_env(stack: Stack, parts: list[str]) -> bool:
     return True
 
 
-def _key_in_env(settings: Settings, parts: list[str]) -> Key:
+def _key_in_env(settings: Settings, parts: list[str], source: str) -> Key:
     if found := env_index(settings, parts[1:]):
         return ("env", found[0], *found[1])
     names = [str(settings.value("env", index, "name")) for index in range(settings.env_count())]
     raise BadInput(
-        f"override {'.'.join(parts)}: write env.NAME.key=value, with one of these names: "
+        f"{source}: write env.NAME.key=value, with one of these names: "
         f"{', '.join(names) or '(the run has no environment)'}.{did_you_mean(parts[1], names)}"
     )
 

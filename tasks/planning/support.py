@@ -47,7 +47,8 @@ def name_idle_keys(plan: Plan) -> None:
         idle("training.max_steps decides", ("training", "epochs"))
     if not plan.has_rl:
         weights = [("env", index, "weight") for index in range(len(config.env))]
-        idle("they are for reinforcement learning", *(("training", key) for key in RL_KEYS), *weights)
+        keys = (key for key in RL_KEYS if not (config.sweep and key == "val_examples"))
+        idle("they are for reinforcement learning", *(("training", key) for key in keys), *weights)
         if not config.sft.train_file:
             idle("they are for a warm start, on sft.train_file or before reinforcement learning", ("sft",))
     elif not training.asynchronous.enable:

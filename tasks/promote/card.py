@@ -9,6 +9,7 @@ from blocks.models.remote import Remote
 from blocks.models.weights import Weights
 from rollflow import markdown
 from rollflow.charts import interval_chart
+from tasks.promote.sweep_table import sweep_section
 
 _LOAD_WEIGHTS = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -41,15 +42,20 @@ def evidence_table(decision: dict[str, Any]) -> str:
         interval = result["interval"] and "{:+.3f} to {:+.3f}".format(*result["interval"])
         return [name, result["tasks"], result["baseline"], result["candidate"], result["delta"], interval]
 
-    rows = [*(row(env, result) for env, result in decision["envs"].items()), row("all", decision)]
-    interval = f"{decision['confidence'] * 100:.4g}% interval"
-    return markdown.table(["environment", "tasks", "incumbent", "candidate", "change", interval], rows)
+    rows = []
+    for env, result in decision["envs"].items():
+        signals = result.get("signals", {})
+        rows += [row(env, result), *(row(f"{env}, signal {name}", part) for name, part in signals.items())]
+    interval = markdown.interval_name(decision["confidence"])
+    header = ["environment", "tasks", "incumbent", "candidate", "change", interval]
+    return markdown.table(header, [*rows, row("all", decision)])
 
 
 def evidence_chart(decision: dict[str, Any], min_delta: float) -> str:
     results = decision["envs"] | {"(all)": decision}
     changes = {name: (result["delta"], result["interval"]) for name, result in results.items()}
-    return interval_chart(changes, "change in mean reward; the dark line is min_delta", min_delta)
+    interval = markdown.interval_name(decision["confidence"])
+    return interval_chart(changes, f"change in mean reward and its {interval}; the dark line is min_delta", min_delta)
 
 
 def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:
@@ -70,6 +76,7 @@ def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:
         markdown.escape(decision["reason"]),
         "The figures hold at these sampling settings, and say nothing of others:",
         markdown.table(["environment", "sampling"], [(env, s or "default") for env, s in lineage["sampling"].items()]),
+        sweep_section(lineage["sweep"], "##") if "sweep" in lineage else "",
         "## Use",
         _whereabouts(name, weights.remote) if weights.remote else "",
         markdown.fence(_loading_code(weights), "python"),

@@ -50,7 +50,7 @@ class Rollout(Stage):
         """`weights` is None for an endpoint, and for an agent that calls no model."""
         in_gate = weights if workload is env.gate else None
         self._env, self._workload, self._weights = env, workload, weights
-        self._seed = plan.config.seed if in_gate else plan.seed
+        self._seed = plan.run_seed if in_gate else plan.seed
         policy = workload.policy and replace(workload.policy, model=plan.label_of(workload.policy))
         self._spec = PolicySpec(in_gate.label) if in_gate else policy or _NO_MODEL
         self._tasks = tasks.path / workload.tasks_file
@@ -154,7 +154,8 @@ class Rollout(Stage):
         total, absent, failed = len(keys), [key for key in keys if key not in ledger], dict[str, bytes]()
         if not absent:
             return failed
-        with job.display.bar(f"{job.stage} {self._label}", total) as bar:
+        purpose = "validation" if self._workload.phase == "validation" else job.stage
+        with job.display.bar(f"{purpose} {self._label}", total) as bar:
             bar(total - len(absent), "loading the model" if self._weights else "")
 
             def generate(own: set[str]) -> None:

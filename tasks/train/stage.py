@@ -22,7 +22,7 @@ from rollflow.config.schema import RunFile
 from rollflow.digests import digest
 from rollflow.rendering import Renderer
 from tasks.stage import Report, Stage
-from tasks.train.curves import curve_loggers
+from tasks.train.curves import curve_loggers, growing_curve
 from tasks.train.special_tokens import out_of_reach
 
 CHECKPOINT, CURVE = "checkpoint", "curve.jsonl"
@@ -129,12 +129,15 @@ class Training(Stage):
 
     @contextmanager
     def following(self, job: Job, steps: int, shown: str) -> Iterator[Callable[[Point], None]]:
-        """Sends each point to the progress bar and the loggers."""
-        with job.display.bar(f"train {self._config.training.method}", steps) as bar, self._loggers(job) as log:
+        """Sends each point to the progress bar, the loggers and the run folder."""
+        keep = growing_curve(job.run.path / self._plan.round_folder / self._part / CURVE)
+        label = f"train {self._config.training.method}{self._plan.trial_suffix}"
+        with job.display.bar(label, steps) as bar, self._loggers(job) as log:
             bar(0, "loading the model")
 
             def on_point(point: Point) -> None:
                 log(point := _finite(point))
+                keep(point)
                 bar(point["step"], f"{shown} {point[shown]:.3f}" if shown in point else "")
 
             yield on_point
@@ -144,6 +147,7 @@ class Training(Stage):
         folder = job.run.path / self._plan.round_folder
         name = self._config.training.experiment_name or job.run_id
         name += ("" if self._part == "training" else f"-{self._part}") + self._plan.round_suffix.replace(" ", "-")
+        name += self._plan.trial_suffix.replace(" ", "-")
         return curve_loggers(self._config.training, name, folder, self._plan.composed.masked_config())
 
     def report(self, entry: Entry, job: Job) -> Report:
