@@ -99,6 +99,7 @@ def _flag_hint(flag: str, arguments: argparse.Namespace) -> str:
         )
         keys = [key for key, _ in leaves(RunFile().model_dump()) if len(key) == 1 or key[0] in tables]
     spellings = {str(key[-1]).replace("_", "-"): f"{'.'.join(map(str, key))}=VALUE" for key in keys}
+    spellings |= {"model": "model.name=VALUE"} if keys else {}
     spellings |= {known: f"--{known}" for known in flags}
     word = _OTHER_NAMES.get(flag[2:], flag[2:].replace("_", "-"))
     begun = [known for known in flags if len(word) > 2 and known.startswith(word)]

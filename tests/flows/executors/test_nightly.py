@@ -36,15 +36,15 @@ def test_a_fall_is_told_and_noise_is_not(nightly, rollflow, serve):
     notify = f'nightly.notify=["custom-webhook/{block}"]'
 
     assert verdicts(nightly(0.8, notify)) == []
-    assert verdicts(nightly(0.8, notify)) == [("previous", False)]
+    assert verdicts(nightly(0.8, notify, "--strict")) == [("previous", False)]
     assert (len(nightly.endpoint.requests), hook.requests) == (120, [])
-    fallen = nightly(0.2, notify)
+    fallen = nightly(0.2, notify, "--strict", status=4)
     assert verdicts(fallen) == [("previous", True), ("baseline", True)]
     assert [request["text"].startswith("run regressed. t fell from") for request in hook.requests] == [True]
     assert "REGRESSED" in next(Path(fallen.json["run_dir"]).glob("artifacts/*compare.md")).read_text()
     shown = rollflow("runs", "show", fallen.json["run_id"]).out
     assert "Against the baseline run" in shown and "Night 3: run regressed. t fell from" in shown
-    assert shown.count("fell from") == 1
+    assert shown.count("fell from") == 1 and "97.5% interval" in shown and "reward ± std. error" in shown
 
     rollflow("runs", "gc", "--older-than", "0")
     assert verdicts(nightly(0.2)) == [("previous", False), ("baseline", True)]

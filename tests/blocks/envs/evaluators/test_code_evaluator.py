@@ -73,3 +73,10 @@ def test_each_shape_of_tests_tells_right_from_wrong(tests):
 )
 def test_tests_that_could_not_judge_are_an_error(tests, message):
     assert message in score(Task("Write f.", tests), "def f(): return 1").message
+
+
+def test_a_failing_test_is_the_reason():
+    reason = score(CHECKED, "def double(x):\n    return x").reason
+    assert reason == "AssertionError, at: assert candidate([1]) == [helper()]"
+    suite = "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n        self.assertEqual(n, 2)"
+    assert score(Task("?", suite), "n = 1").reason == "AssertionError: 1 != 2, at: self.assertEqual(n, 2)"
