@@ -76,6 +76,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _command_hint(word: str, parser: _Parser) -> str:
     """Any level's commands count, so that `rollflow serve` leads to `rollflow models serve`."""
+    if word in ("help", "version"):
+        return f" Did you mean `rollflow --{word}`?"
     if word.lower().endswith((".toml", ".yaml", ".yml")):
         return f" Did you mean `rollflow train {word}` or `rollflow eval {word}`?"
     word = _OTHER_NAMES.get(word.lower(), word.lower())

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -13,11 +14,11 @@ from blocks.storage import Store, discard
 from blocks.storage.run_folder import UNREADABLE, RunFolder
 from blocks.storage.shared import mirror_of
 from flows.cli.result import Result
-from flows.cli.terminal import say, show_table
+from flows.cli.terminal import say
 from flows.cli.views import show_summary
 from rollflow.errors import BadInput, Missing, RollflowError, did_you_mean
 from rollflow.markdown import figure
-from rollflow.wording import counted
+from rollflow.wording import counted, excerpt
 
 # Paid work that no finished stage points to yet: what a killed run resumes from.
 _RESUMABLE = ("ledgers", "unfinished")
@@ -27,23 +28,28 @@ _SHARED_GRACE_SECONDS = 7 * 86_400
 
 def list_runs(_: argparse.Namespace) -> Result:
     runs = sorted(map(_listed, RunFolder.all()), key=lambda run: run["started"])
+    return Result({"runs": runs}, lambda: _show_runs(runs) if runs else say("No runs yet."))
 
-    def row(run: dict[str, Any]) -> list[Any]:
+
+def _show_runs(runs: list[dict[str, Any]]) -> None:
+    """Not a table, which would fold ids and overrides to fit a narrow terminal."""
+    rows, overrides = [["id", "command", "name", "status", "score", "model"]], ["overrides"]
+    for run in runs:
         score = figure(run["score"]) if run["baseline"] is None else f"{run['baseline']:.3f}→{run['score']:.3f}"
-        changed = ((key, value) for key, value in run["overrides"].items() if value != run["model"])
-        overrides = " ".join(
-            f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changed
-        )
         status = "promoted" if run["promoted"] and run["status"] == "done" else run["status"]
-        return [run["id"], run["command"], run["name"], status, score, run["model"], overrides]
-
-    def show() -> None:
-        header = ["id", "command", "name", "status", "score", "model", "overrides"]
-        show_table(header, list(map(row, runs)), "No runs yet.")
-        if runs:
-            say("score is the mean reward. For training it is on held-out tasks: incumbent→candidate.", "dim")
-
-    return Result({"runs": runs}, show)
+        rows.append([run["id"], run["command"], run["name"], status, score, figure(run["model"])])
+        changed = ((key.removesuffix(".0.name"), v) for key, v in run["overrides"].items() if v != run["model"])
+        overrides.append(" ".join(f"{key}={excerpt(v if isinstance(v, str) else json.dumps(v))}" for key, v in changed))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for at, (row, changed) in enumerate(zip(rows, overrides, strict=True)):
+        line = "  ".join(map(str.ljust, row, widths))
+        if sys.stdout.isatty():
+            say(line.rstrip(), "" if at else "bold")
+            if at and changed:
+                say(f"    {changed}", "dim")
+        else:
+            say(f"{line}  {changed}".rstrip())
+    say("\nscore: the mean reward; after training, incumbent→candidate on held-out tasks.", "dim")
 
 
 def _listed(run: RunFolder) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: s
         return say(if_empty)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in header:
-        table.add_column(name, overflow="fold", no_wrap=name == "id" and header[0] == "id")
+        table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(figure(cell))) for cell in row))
     console().print(table)

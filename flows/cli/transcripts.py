@@ -93,7 +93,7 @@ def _chosen(source: Source, arguments: argparse.Namespace) -> Iterator[tuple[str
     """A --set, --env or --task that matches nothing is refused."""
     others, envs, tasks = [], set[str](), set[str]()
     for name, found in source.sets():
-        if not {*(arguments.set or "").split()} <= {*name.split()}:
+        if arguments.set not in (None, name, name.removeprefix("gate ")):
             others += [name for _ in islice(found, 1)]
             continue
         for transcript in found:

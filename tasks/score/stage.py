@@ -188,12 +188,14 @@ class ScoreEpisodes(Stage):
         if figures["errors"] <= rate * figures["rollouts"] and figures["mean_reward"] is not None:
             return None
         cause = next(iter(entry.metadata["errors"]), "the rollouts failed")
-        first = entry.metadata.get("first_failure")
+        first = entry.metadata.get("first_failure") or ""
+        # An evaluator that neither raises nor ever gives a score is broken, whatever the replies.
+        may_be_wrong = "Traceback" in first or figures["mean_reward"] is not None
         return StageFailed(
             f"{figures['errors']} of {counted(figures['rollouts'], 'attempt')} got no score, and max_error_rate is "
             f"{rate:g}. The rollouts are kept: remove the cause and run again.\nMost often, {cause}"
             + (f"\nThe first failure was on {first}" if first else "")
-            + (f"\n{CRASH_REMEDY}" if entry.metadata.get("crashes", {}).get("attempts") else "")
+            + (f"\n{CRASH_REMEDY}" if may_be_wrong and entry.metadata.get("crashes", {}).get("attempts") else "")
         )
 
     def _error_notices(self, entry: Entry) -> Iterator[str]:

@@ -63,7 +63,7 @@ def test_a_crash_shows_the_users_traceback_and_the_task(evaluate, cli):
 def test_a_bad_return_is_blamed_on_the_users_function(evaluate, body, returned):
     error = evaluate("run.evaluator_timeout=0", source=f"\ndef grade(task, episode):\n    {body}", status=1).err
     assert f"grade ({Path('own.py').absolute()}:2) returned {returned}" in error
-    assert "blocks/" not in error
+    assert "blocks/" not in error and "on_evaluator_error" not in error
 
 
 def test_text_stays_text(cli, monkeypatch):
@@ -129,7 +129,7 @@ def test_a_training_run_ends_with_replies_and_commands_that_work(cli, serve, tin
     )
     refused = cli("train", "run.toml", "promote.min_delta=2", "--strict", status=4)
     assert "not promoted" in refused.err and "models serve" not in refused.out
-    assert all(line.startswith(("note:", "error:")) for line in refused.err.splitlines())
+    assert "20/20" not in refused.err
 
     shown = cli("train", "run.toml", "--strict").out
     assert (shown.count("before, wrong │"), shown.count("after, right │ ok\n")) == (3, 3)
