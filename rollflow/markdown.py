@@ -11,6 +11,7 @@ from typing import Any
 
 from rollflow.messages import Message, text_of, thinking_of
 from rollflow.secrets import redact
+from rollflow.wording import counted
 
 TRAINED_MARK = "█"
 # What fits Prefect's column, where code blocks do not wrap.
@@ -76,7 +77,7 @@ def document(*blocks: str) -> str:
 
 def _with_margin(messages: Iterable[Message], masked: bool) -> str:
     blocks = ["\n".join(_message_lines(message, masked)) for message in messages]
-    blocks = _ends(blocks, _MOST_MESSAGES, f"[… {len(blocks) - _MOST_MESSAGES} messages left out …]")
+    blocks = _ends(blocks, _MOST_MESSAGES, f"[… {counted(len(blocks) - _MOST_MESSAGES, 'message')} left out …]")
     return fence("\n\n".join(blocks) or "(no messages)", "mask" if masked else "text", limit=100_000)
 
 
@@ -110,4 +111,4 @@ def _shortened(text: str, limit: int) -> str:
     text = redact(text)
     if len(text) <= limit:
         return text
-    return f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters left out …]\n{text[-limit // 2 :]}"
+    return f"{text[: limit // 2]}\n[… {counted(len(text) - limit, 'character')} left out …]\n{text[-limit // 2 :]}"

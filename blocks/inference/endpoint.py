@@ -123,7 +123,8 @@ class EndpointPolicy:
                     f"Nothing answers at {self._spec.base_url} ({failure}). Start the server, or correct base_url."
                 ) from None
         elif is_last:
-            raise Outage(f"{self._spec.base_url} failed {tries} times in a row, last with {failure}") from None
+            how = f"{tries} times in a row, last with" if tries > 1 else "with"
+            raise Outage(f"{self._spec.base_url} failed {how} {failure}") from None
 
     async def _post_until_taken(self, request: ChatRequest, fields: dict[str, Any]) -> Completion:
         """A change is learnt only once the endpoint has answered with it."""

@@ -22,6 +22,7 @@ from flows.engine.planning import check_curation, run_file_schema
 from rollflow.config.compose import Request, compose
 from rollflow.config.settings import Setting, Tier
 from rollflow.errors import BadInput, Missing
+from rollflow.wording import counted
 from tasks.planning.planning import located_model, rows_files
 
 _OUTPUT_SUFFIXES = (".parquet", ".jsonl")
@@ -111,7 +112,7 @@ def _show_samples(data: dict[str, Any]) -> None:
     for number, sample in enumerate(data["samples"], 1):
         trained = sum(weight != 0 for weight in sample["weights"])
         say(
-            f"\nSample {number} of {len(data['samples'])}: {len(sample['ids'])} tokens, {trained} trained",
+            f"\nSample {number} of {len(data['samples'])}: {counted(len(sample['ids']), 'token')}, {trained} trained",
             "bold",
         )
         text = Text()
@@ -140,7 +141,7 @@ def register(arguments: argparse.Namespace) -> Result:
     split = arguments.split or ("train" if kind == "rows" else "default")
     about = {"from": str(path), kind: count}
     dataset = registry.register(arguments.name, {split: path}, kind=kind, about=about)
-    message = f"Registered {count} {kind} as {dataset.name}@{dataset.version}. {dataset.notice or ''}"
+    message = f"Registered {counted(count, kind[:-1])} as {dataset.name}@{dataset.version}. {dataset.notice or ''}"
 
     def show() -> None:
         say(message)

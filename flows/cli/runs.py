@@ -36,6 +36,7 @@ def _show_runs(runs: list[dict[str, Any]]) -> None:
     rows, overrides = [["id", "command", "name", "status", "score", "model"]], ["overrides"]
     for run in runs:
         score = figure(run["score"]) if run["baseline"] is None else f"{run['baseline']:.3f}→{run['score']:.3f}"
+        score += f" ({counted(run['errors'], 'error')})" if run["errors"] else ""
         status = "promoted" if run["promoted"] and run["status"] == "done" else run["status"]
         rows.append([run["id"], run["command"], run["name"], status, score, figure(run["model"])])
         changed = ((key.removesuffix(".0.name"), v) for key, v in run["overrides"].items() if v != run["model"])
@@ -68,6 +69,7 @@ def _listed(run: RunFolder) -> dict[str, Any]:
         "run_dir": str(run.path),
         "model": trained if trains else ", ".join(evaluated) or None,
         "score": promotion.get("candidate") if trains else sum(means) / len(means) if means else None,
+        "errors": 0 if trains else sum(figures["errors"] for figures in summary.get("envs", {}).values()),
         "baseline": promotion.get("baseline"),
         "promoted": promotion.get("promoted"),
     }

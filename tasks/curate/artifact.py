@@ -7,6 +7,7 @@ from typing import Any
 from blocks.data.rows import sample_row
 from rollflow import markdown
 from rollflow.charts import bar_chart
+from rollflow.wording import counted
 from tasks.curate import funnel as reasons
 
 # In the order in which curation checks: each reason, and the attempts that get past it.
@@ -42,7 +43,7 @@ def curation_page(funnel: Mapping[str, Any], rows: Path) -> str:
         "splits": funnel["splits"],
     }
     return markdown.document(
-        f"# Kept {funnel['episodes']:,} of {funnel['attempts']:,} attempts",
+        f"# Kept {funnel['episodes']:,} of {counted(funnel['attempts'], 'attempt')}",
         markdown.escape(funnel["why_empty"]),
         bar_chart(bars, "attempts left after each step") if funnel["dropped"] else "",
         markdown.table(["reason", "dropped", "left"], steps) if funnel["dropped"] else "",

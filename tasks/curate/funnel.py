@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from rollflow.wording import counted
+
 SAME_ATTEMPT = "already read from another run"
 ERROR = "error"
 NO_METRIC = "metric not recorded"
@@ -77,8 +79,8 @@ class Funnel:
         if not self.passed and reason in (FAILED, FILTERED):
             errors = f", and {self.dropped[ERROR]} ended in an error" if ERROR in self.dropped else ""
             return (
-                f"No attempt passed, out of {self.attempts} at {self.tasks} tasks{errors}. Check the "
+                f"No attempt passed, out of {self.attempts} at {counted(self.tasks, 'task')}{errors}. Check the "
                 "evaluator, use a stronger model or more attempts, or accept partial rewards with "
                 "min_reward. The filter `true` with select `all` keeps failures too."
             )
-        return f"{self.dropped[reason]} of {self.attempts} attempts gave no row: {_REMEDIES[reason]}"
+        return f"{self.dropped[reason]} of {counted(self.attempts, 'attempt')} gave no row: {_REMEDIES[reason]}"

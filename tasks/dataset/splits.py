@@ -10,6 +10,7 @@ from rollflow.config.values import parse_indices
 from rollflow.digests import unit_hash
 from rollflow.errors import BadInput
 from rollflow.records import Task
+from rollflow.wording import counted
 
 HELD_OUT = "held-out"
 _EVALUATION_SPLITS = ("test", "validation", "val", "valid", "dev")
@@ -63,7 +64,9 @@ def _at_positions(tasks: Iterator[Task], ranges: list[range]) -> Iterator[Task]:
         if any(count - 1 in positions for positions in ranges):
             yield task
     if count < end:
-        raise BadInput(f"eval.task_indices goes up to {end - 1}, but there are only {count} tasks, counted from 0.")
+        raise BadInput(
+            f"eval.task_indices goes up to {end - 1}, but the data has {counted(count, 'task')}, counted from 0."
+        )
 
 
 def _training_split(env: EnvPlan) -> str | None:
@@ -99,7 +102,8 @@ def _cut(tasks: Iterator[Task], fraction: float) -> float:
     draws = set(map(_draw, tasks))
     if len(draws) <= _FEWEST_HELD_OUT:
         raise BadInput(
-            f"There are {len(draws)} distinct tasks: too few to train on some and hold out others. "
+            f"There {'is' if len(draws) == 1 else 'are'} {counted(len(draws), 'distinct task')}: "
+            "too few to train on some and hold out others. "
             "Add tasks, or name held-out ones with `val`."
         )
     return min(max(fraction, heapq.nsmallest(_FEWEST_HELD_OUT, draws)[-1]), heapq.nlargest(2, draws)[-1])

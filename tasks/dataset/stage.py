@@ -88,7 +88,8 @@ class LoadTasks(Stage):
                     + "Give it held-out tasks of its own with `val`."
                 )
             if count < workload.num_examples:
-                notices.append(f"{workload.num_examples} {what} tasks were asked for, and there are {count}.")
+                are = "is" if count == 1 else "are"
+                notices.append(f"{workload.num_examples} {what} tasks were asked for, and there {are} {count}.")
             counts[what] = count
         if with_secrets:
             notices.append(
@@ -116,7 +117,7 @@ class LoadTasks(Stage):
             def is_held_out(task: Task) -> bool:
                 return task.bare_fingerprint in exact or bool(index.matches(Question.of_task(task)))
 
-            tasks = _without(train(), is_held_out, "training tasks are also held out, and are not trained on.", notices)
+            tasks = _without(train(), is_held_out, "also held out, and not trained on.", notices)
             if env.validation:
                 tasks, validation = splits.set_aside(list(tasks), env.validation.num_examples)
                 yield env.validation, self._take(validation, env.validation)
@@ -125,13 +126,13 @@ class LoadTasks(Stage):
     def _untrained(self, tasks: Iterator[Task], notices: list[str]) -> Iterator[Task]:
         trained: dict[str, Iterable[Question]] = {}
         if self._training_file:
-            trained["are also in the training file"] = questions_in(self._training_file, TRAINING)
+            trained["also in the training file"] = questions_in(self._training_file, TRAINING)
         if self._ancestry.sets:
-            trained["were trained on by the model to train or its ancestors"] = Lineage().questions(self._ancestry)
+            trained["in the training data of this model or an ancestor"] = Lineage().questions(self._ancestry)
         for why, questions in trained.items():
             listed = list(tasks)
             if asked := _index_of(listed).asked_by(questions):
-                notices.append(f"{len(asked)} tasks {why}, and are not used for promotion.")
+                notices.append(f"{counted(len(asked), 'task is', 'tasks are')} {why}, and not used for promotion.")
             tasks = iter([task for at, task in enumerate(listed) if at not in asked])
         return tasks
 
@@ -177,7 +178,7 @@ def _without(tasks: Iterator[Task], is_dropped: Callable[[Task], bool], why: str
     for task in tasks:
         if is_dropped(task):
             dropped += 1
-            notices[position : position + 1] = [f"{dropped} {why}"]
+            notices[position : position + 1] = [f"{counted(dropped, 'training task is', 'training tasks are')} {why}"]
         else:
             yield task
 
@@ -225,7 +226,7 @@ class LoadTrainingFile(Stage):
         return {"rows": count, "content_digest": writer.content_digest, "notices": said}
 
     def report(self, entry: Entry, job: Job) -> Report:
-        heading = f"# {markdown.escape(self._path.name)}: {entry.metadata['rows']} rows"
+        heading = f"# {markdown.escape(self._path.name)}: {counted(entry.metadata['rows'], 'row')}"
         row, notices = sample_row(entry.path / "rows.parquet"), entry.metadata["notices"]
         for notice in notices:
             job.display.notice(f"{self._path.name}: {notice}")

@@ -9,6 +9,7 @@ from blocks.models.remote import Remote
 from blocks.models.weights import Weights
 from rollflow import markdown
 from rollflow.charts import interval_chart
+from rollflow.wording import counted
 
 _LOAD_WEIGHTS = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -67,8 +68,9 @@ def model_card(name: str, weights: Weights, lineage: dict[str, Any]) -> str:
         "\n".join(["---", *header, "---"]),
         f"# {markdown.escape(name)}",
         f"{'A LoRA adapter' if is_adapter else 'Full weights'}, trained from "
-        f"{markdown.escape(lineage['trained_from'])} by the Rollflow run {lineage['run_id']}: {training['steps']} "
-        f"steps on {training['trained_tokens']:,} tokens (data digest {lineage['data_digest']}).",
+        f"{markdown.escape(lineage['trained_from'])} by the Rollflow run {lineage['run_id']}: "
+        f"{counted(training['steps'], 'step')} on {counted(training['trained_tokens'], 'token')} "
+        f"(data digest {lineage['data_digest']}).",
         "## Evidence",
         f"Mean reward on held-out tasks, against {markdown.escape(decision['incumbent'])}.",
         evidence_table(decision),

@@ -105,7 +105,8 @@ def _objection(
         if result.tasks == 0:
             return f"Every held-out task of {env} was trained on, so there is no evidence. Give it new ones with `val`."
         if result.unpaired > MOST_UNPAIRED * result.tasks:
-            return f"Errors left {result.unpaired} held-out tasks of {env} unscored. Remove the cause; run again."
+            unscored = counted(result.unpaired, "held-out task")
+            return f"Errors left {unscored} of {env} unscored. Remove the cause; run again."
     if overall.interval is None:
         return "One held-out task is no evidence. Hold out more."
     if overall.interval[0] <= config.min_delta:

@@ -196,7 +196,7 @@ class Rollout(Stage):
         rate = self._workload.max_error_rate
         if errors > rate * total or (rate < 1 and errors >= _HOPELESS_ERRORS and not successes):
             raise Outage(
-                f"{errors} of {total} rollouts ended in an error, and max_error_rate is {rate:g}. "
+                f"{errors} of {counted(total, 'rollout')} ended in an error, and max_error_rate is {rate:g}. "
                 f"Finished rollouts are kept: remove the cause and run again. The last error: {redact(last_error)}"
             )
 

@@ -5,6 +5,7 @@ from blocks.backends.verl.settings import Settings, Shape, reinforcement, superv
 from blocks.backends.verl.table import VerlConfig
 from blocks.plan import Plan
 from rollflow.errors import BadInput
+from rollflow.wording import counted
 
 
 def check_environments(plan: Plan) -> None:
@@ -25,7 +26,7 @@ def check_environments(plan: Plan) -> None:
     rollouts, gpus = plan.config.data.train_batch_size * max(sizes.values(), default=0), VerlConfig.of(plan.config).gpus
     if rollouts % gpus:
         raise BadInput(
-            f"verl cannot share a step's {rollouts} rollouts equally among {gpus} GPUs. "
+            f"verl cannot share a step's {counted(rollouts, 'rollout')} equally among {gpus} GPUs. "
             "Change data.train_batch_size, training.group_size or verl_config.gpus."
         )
 

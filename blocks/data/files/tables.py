@@ -12,6 +12,7 @@ from blocks.data.files.numbers import with_plain_numbers
 from blocks.data.files.text import open_text
 from blocks.data.notices import Notices
 from rollflow.errors import BadInput
+from rollflow.wording import counted
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 30
@@ -94,7 +95,7 @@ def _without_header(path: Path, lines: list[str], columns: Sequence[str]) -> tup
         return sum(len(cells) == len(columns) for cells in csv.reader(lines, delimiter=delimiter))
 
     if not fitting(delimiter := max("\t;,|", key=fitting)):
-        raise BadInput(f"{path}: the arg columns has {len(columns)} names, and no row has that many cells.")
+        raise BadInput(f"{path}: the arg columns has {counted(len(columns), 'name')}, and no row has that many cells.")
     return delimiter, 0, list(columns)
 
 

@@ -18,6 +18,7 @@ from rollflow.errors import BadInput
 from rollflow.messages import Tool
 from rollflow.questions import Question
 from rollflow.records import Task
+from rollflow.wording import counted
 
 SAMPLE_ROWS = 1000
 PlacedRow = tuple[str, Any]
@@ -180,7 +181,7 @@ class _RowReader:
         if (letter := options.letter(answer, self.convention)) is None:
             raise BadInput(
                 f"{place}: the answer {answer!r} is not the {self.convention} of any of the "
-                f"{len(options.texts)} options. Correct the row, or set choice_answer in args."
+                f"{counted(len(options.texts), 'option')}. Correct the row, or set choice_answer in args."
             )
         return letter
 

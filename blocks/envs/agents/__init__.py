@@ -20,6 +20,7 @@ from rollflow.config.schema import AgentConfig, SandboxConfig
 from rollflow.digests import digest
 from rollflow.errors import BadInput, Missing
 from rollflow.errors import did_you_mean as did_you_mean
+from rollflow.wording import counted
 
 AGENTS: dict[str, Any] = {
     "chat": ChatAgent,
@@ -128,6 +129,6 @@ def _check_tasks(harbor: HarborTasks, sandboxes: Sandboxes) -> None:
         except (Missing, BadInput) as error:
             refusals.append(type(error)(f"The task {task.folder.name}: {error}"))
     if len(refusals) > 1:
-        raise type(refusals[0])(f"{len(refusals)} of {len(harbor.tasks)} tasks cannot run. {refusals[0]}")
+        raise type(refusals[0])(f"{len(refusals)} of {counted(len(harbor.tasks), 'task')} cannot run. {refusals[0]}")
     if refusals:
         raise refusals[0]

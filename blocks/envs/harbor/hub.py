@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from blocks.envs.fetching import reaching_hub, without_login
 from rollflow.errors import BadInput, Missing
+from rollflow.wording import counted
 
 if TYPE_CHECKING:
     import httpx
@@ -47,7 +48,7 @@ def hub_dataset(org: str, name: str, ref: str, scratch: Path) -> tuple[dict[str,
             raise Missing(f"{hub} has no public dataset {label}. Check the name and the version.")
         listed = list(_task_versions(client, version["id"]))
         if not listed or None in listed:
-            why = f"{listed.count(None)} private tasks" if listed else "no tasks"
+            why = counted(listed.count(None), "private task") if listed else "no tasks"
             raise Missing(f"{label} has {why}. Fetch it with `harbor download`, and name that folder.")
         tasks = {name: scratch / name for name in _folder_names(listed, label)}
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:

@@ -9,6 +9,7 @@ from blocks.envs.harbor.task import ARTIFACTS, HarborStep, HarborTask
 from blocks.sandboxes.base import SETUP_SECONDS, Sandbox
 from blocks.sandboxes.dockerfile import final_stage
 from rollflow.errors import Outage
+from rollflow.wording import counted
 
 _LOGS = f"/logs/agent /logs/verifier {ARTIFACTS}"
 _ENTRYPOINT_SECONDS = 10
@@ -47,5 +48,5 @@ async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck | None, user: 
             return
         failures += counts
         if counts and failures >= check.retries:
-            raise Outage(f"the health check `{check.command}` failed {failures} times: {str(result)[-300:]}")
+            raise Outage(f"the health check `{check.command}` failed {counted(failures, 'time')}: {str(result)[-300:]}")
         await asyncio.sleep(check.interval_sec if counts else check.start_interval_sec)

@@ -10,6 +10,7 @@ from blocks.backends.trainer import PolicyLoss
 from rollflow.config.schema import TrainingConfig
 from rollflow.errors import StageFailed
 from rollflow.records import Episode, Outcome, Sample
+from rollflow.wording import counted
 
 Advantage = float | Sequence[float]
 """Of an episode: one for all its tokens, or one for each token that the model sampled in it."""
@@ -109,7 +110,10 @@ def episode_samples(episode: Episode) -> list[Sample]:
 def _with_advantages(episode: list[Sample], advantage: Advantage, temperature: float) -> list[Sample]:
     tokens = _trained_tokens(episode)
     if isinstance(advantage, Sequence) and len(advantage) != tokens:
-        raise StageFailed(f"The method gave {len(advantage)} advantages for an episode of {tokens} sampled tokens.")
+        raise StageFailed(
+            f"The method gave {counted(len(advantage), 'advantage')} "
+            f"for an episode of {counted(tokens, 'sampled token')}."
+        )
     values = iter(advantage) if isinstance(advantage, Sequence) else repeat(advantage)
     return [replace(s, advantages=list(islice(values, s.trained_tokens)), temperature=temperature) for s in episode]
 

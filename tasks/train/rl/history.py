@@ -102,13 +102,14 @@ class History:
 
     def _why_idle(self) -> str:
         recent = self._recent
+        steps = counted(len(recent), "step")
         if any("overlong_episodes" in point for point in recent):
-            return f"For {len(recent)} steps no usable episode fitted training.max_length. Raise it."
+            return f"For {steps} no usable episode fitted training.max_length. Raise it."
         rewards = [point["reward"] for point in recent if "reward" in point]
         if not rewards:
-            return f"For {len(recent)} steps every rollout ended in an error. `rollflow eval` shows the errors."
+            return f"For {steps} every rollout ended in an error. `rollflow eval` shows the errors."
         return (
-            f"For {len(recent)} steps every group was uniform: its rollouts all had the same reward (on average "
+            f"For {steps} every group was uniform: its rollouts all had the same reward (on average "
             f"{sum(rewards) / len(rewards):.2f}), so there was nothing to learn from. If the tasks are too hard, start "
             "with SFT or give partial credit; if too easy, use harder ones. A larger group or temperature also helps."
         )

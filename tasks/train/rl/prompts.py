@@ -16,6 +16,7 @@ from rollflow.errors import StageFailed
 from rollflow.messages import Message, Tool, normalize, normalize_tools
 from rollflow.records import Task
 from rollflow.rendering import Renderer
+from rollflow.wording import counted
 from tasks.train.rl.tasks import TaskSchedule
 
 
@@ -39,7 +40,8 @@ def prompts_of_run(
             raise StageFailed(f"Every prompt of {env.name} is longer than {limit}. Raise it, or shorten them.")
         if workload and (dropped := len(given) - len(found)):
             purpose = "validation" if workload is env.validation else "training"
-            notices.append(f"{env.name}: {dropped} {purpose} tasks are longer than {limit}, and left out.")
+            subject = counted(dropped, f"{purpose} task is", f"{purpose} tasks are")
+            notices.append(f"{env.name}: {subject} longer than {limit}, and left out.")
         return found
 
     training = {env.name: fitting(env, env.rl, schedule.training[env.name]) for env in envs if env.weight}

@@ -10,6 +10,7 @@ from blocks.backends.base import Point, Prompt
 from rollflow.config.schema import TrainingConfig
 from rollflow.errors import Outage
 from rollflow.records import Episode
+from rollflow.wording import counted
 from tasks.train.algorithms import algorithm_of
 from tasks.train.algorithms.base import Group
 from tasks.train.rl.collector import Collector, check_errors
@@ -102,7 +103,7 @@ class Rewards:
         groups = self._steps.pop((split, number), _Step()).groups
         if len(groups) < self._size(split):
             raise Outage(
-                f"The backend took step {number} with {len(groups)} of its {self._size(split)} groups scored. "
+                f"The backend took step {number} with {len(groups)} of {counted(self._size(split), 'group')} scored. "
                 "Its log in the run folder shows why."
             )
         return [groups[slot] for slot in sorted(groups)]

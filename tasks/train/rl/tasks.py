@@ -12,6 +12,7 @@ from blocks.storage import Entry
 from rollflow.digests import derive_seed
 from rollflow.errors import StageFailed
 from rollflow.records import Task
+from rollflow.wording import counted
 from tasks.stored_tasks import HELD_OUT, VALIDATION, held_out_elsewhere, tasks_in
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class TaskSchedule:
                 raise StageFailed(f"Other environments hold out every task of {env.name}. Give it weight 0.")
             if dropped := len(given) - len(kept):
                 self.notices.append(
-                    f"{env.name}: {dropped} tasks that another environment holds out are not trained on."
+                    f"{env.name}: training leaves out {counted(dropped, 'task')} that another environment holds out."
                 )
         overlap, count = training.asynchronous, sum(len(self.training[env.name]) for env in plan.envs if env.weight)
         self.batch_size = (overlap.enable and overlap.mini_batch_size) or plan.config.data.train_batch_size

@@ -128,7 +128,8 @@ class Cluster:
             while len(others) < wanted:
                 if time.monotonic() - began > _JOIN_SECONDS:
                     raise Outage(
-                        f"Only {len(others)} of {wanted} other machines joined in {_JOIN_SECONDS // 60} minutes. "
+                        f"Only {len(others)} of {counted(wanted, 'other machine')} joined "
+                        f"in {_JOIN_SECONDS // 60} minutes. "
                         f"On each, run `rollflow join {address}`, or lower training.distributed.machines."
                     )
                 for link, hello in self._arrivals(listener):

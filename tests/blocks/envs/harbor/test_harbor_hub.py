@@ -46,7 +46,7 @@ def test_a_version_is_a_tag_a_revision_or_a_digest(cli, hub, ref, version):
 def test_what_cannot_be_fetched_whole_is_not_installed(cli, hub):
     absent = cli("env", "install", "acme/absent", status=3).err
     assert "no public environment" in absent and "no public dataset acme/absent@latest" in absent
-    assert "1 private tasks" in cli("env", "install", "acme/secret", status=3).err
+    assert "1 private task." in cli("env", "install", "acme/secret", status=3).err
     assert "Write org/name" in cli("env", "install", "harbor:shell", status=2).err
     hub.archives = dict.fromkeys(hub.archives, b"not an archive")
     assert "could not be unpacked" in cli("env", "install", "acme/shell", status=3).err
