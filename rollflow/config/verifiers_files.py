@@ -242,8 +242,8 @@ def finish_rl(settings: Settings) -> str:
     size = settings.value("data", "train_batch_size")  # Neither this nor `group` is yet known to be a number.
     return (
         f"This is read as one of verifiers' RL files: {size} {'task' if size == 1 else 'tasks'} a step, with "
-        f"{group} {'rollout' if group == 1 else 'rollouts'} each. `rollflow train` uses its own backend, loss and defaults; "
-        "nothing goes to Prime Intellect."
+        f"{group} {'rollout' if group == 1 else 'rollouts'} each. "
+        "`rollflow train` uses its own backend, loss and defaults; nothing goes to Prime Intellect."
     )
 
 

@@ -65,7 +65,7 @@ def _at_positions(tasks: Iterator[Task], ranges: list[range]) -> Iterator[Task]:
             yield task
     if count < end:
         raise BadInput(
-            f"eval.task_indices goes up to {end - 1}, but the data has {counted(count, 'task')}, counted from 0."
+            f"eval.task_indices goes up to {end - 1}, but the data has only {counted(count, 'task')}, counted from 0."
         )
 
 

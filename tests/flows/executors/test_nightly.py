@@ -44,7 +44,7 @@ def test_a_fall_is_told_and_noise_is_not(nightly, rollflow, serve):
     assert "REGRESSED" in next(Path(fallen.json["run_dir"]).glob("artifacts/*compare.md")).read_text()
     shown = rollflow("runs", "show", fallen.json["run_id"]).out
     assert "Against the baseline run" in shown and "Night 3: run regressed. t fell from" in shown
-    assert shown.count("fell from") == 1 and "97.5% interval" in shown and "reward ± std. error" in shown
+    assert shown.count("fell from") == 1 and "99.5% interval" in shown and "reward ± std. error" in shown
 
     rollflow("runs", "gc", "--older-than", "0")
     assert verdicts(nightly(0.2)) == [("previous", False), ("baseline", True)]
