@@ -62,7 +62,7 @@ def show_labelled(rows: Iterable[tuple[str, str, str]]) -> None:
 @contextmanager
 def live_display() -> Iterator["Bars | Lines"]:
     if not sys.stderr.isatty():
-        yield Lines(is_quiet=True)
+        yield Lines(is_quiet="ipykernel" not in sys.modules)  # A notebook is no terminal, but someone is watching.
         return
     bars = Bars()
     with bars.progress:
