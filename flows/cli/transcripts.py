@@ -76,7 +76,8 @@ def show_before_and_after(run_dir: str) -> None:
         for side, attempt, episode in zip(("before", "after"), pair, episodes, strict=True):
             calls = (text for reply in episode.replies for text in _calls(reply))
             verdict, reply = _verdict(attempt.outcome), episode.error or " ".join([*calls, episode.answer])
-            rows.append((f"{side}, {verdict}", excerpt(reply, 300), _COLOURS[verdict]))
+            grade = verdict if attempt.outcome.reward in (None, 0, 1) else figure(attempt.outcome.reward)
+            rows.append((f"{side}, {grade}", excerpt(reply, 300), _COLOURS[verdict]))
         say()
         show_labelled(rows)
 

@@ -96,7 +96,7 @@ def show_funnel(funnel: Mapping[str, Any]) -> None:
             say(f"  {what}: {', '.join(f'{count} {reason}' for reason, count in counts.items())}.")
 
 
-def _show_training(training: Mapping[str, Any]) -> None:
+def _show_training(training: Mapping[str, Any], prefix: str = "") -> None:
     result = f"final loss {training['final_loss']:.3f}"
     if "val_loss" in training:
         result += f", validation loss {training['val_loss']:.3f}"
@@ -106,7 +106,7 @@ def _show_training(training: Mapping[str, Any]) -> None:
         )
     if "best_step" in training:
         result += f"; validation picked step {training['best_step']} (reward {training['val_reward']:.3f})"
-    say(f"{training['method'].upper()}: {_work(training)}; {result}.")
+    say(f"{prefix}{training['method'].upper()}: {_work(training)}; {result}.")
 
 
 def show_summary(summary: Mapping[str, Any]) -> None:
@@ -119,8 +119,10 @@ def show_summary(summary: Mapping[str, Any]) -> None:
         _show_night(nightly)
     if funnel := summary.get("curation"):
         show_funnel(funnel)
-    for part in filter(None, (summary.get("sft"), training := summary.get("training"))):
-        _show_training(part)
+    if warm_start := summary.get("sft"):
+        _show_training(warm_start, "Warm start, ")
+    if training := summary.get("training"):
+        _show_training(training)
     for number, decision in enumerate(summary.get("rounds", ()), 1):
         outcome = f"promoted as version {decision['version']}" if decision["promoted"] else "not promoted"
         say(f"Round {number}: {outcome}; held-out reward {figure(decision.get('candidate'))}.")
@@ -158,7 +160,8 @@ def show_next_commands(summary: Mapping[str, Any]) -> None:
     if promotion.get("promoted"):
         name = shlex.quote(promotion["name"])
         commands[f"models serve {name}"] = "an OpenAI-compatible endpoint"
-        commands[f"models export {name} {name}-v{promotion['version']} --merged"] = "a folder for transformers"
+        merged = "" if "remote" in summary["training"] else " --merged"  # A service may keep the base weights.
+        commands[f"models export {name} {name}-v{promotion['version']}{merged}"] = "a folder for transformers"
     if commands:
         say("\nTry next", "bold")
     # As under `make demo`, the virtual environment may not be active.
