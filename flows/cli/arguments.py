@@ -76,6 +76,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _command_hint(word: str, parser: _Parser) -> str:
     """Any level's commands count, so that `rollflow serve` leads to `rollflow models serve`."""
+    if word in ("help", "version"):
+        return f" Did you mean `rollflow --{word}`?"
     if word.lower().endswith((".toml", ".yaml", ".yml")):
         return f" Did you mean `rollflow train {word}` or `rollflow eval {word}`?"
     word = _OTHER_NAMES.get(word.lower(), word.lower())
@@ -99,6 +101,7 @@ def _flag_hint(flag: str, arguments: argparse.Namespace) -> str:
         )
         keys = [key for key, _ in leaves(RunFile().model_dump()) if len(key) == 1 or key[0] in tables]
     spellings = {str(key[-1]).replace("_", "-"): f"{'.'.join(map(str, key))}=VALUE" for key in keys}
+    spellings |= {"model": "model.name=VALUE"} if keys else {}
     spellings |= {known: f"--{known}" for known in flags}
     word = _OTHER_NAMES.get(flag[2:], flag[2:].replace("_", "-"))
     begun = [known for known in flags if len(word) > 2 and known.startswith(word)]

@@ -49,7 +49,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: s
         return parts.append([[printable(figure(cell)) for cell in row] for row in (header, *rows)])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in header:
-        table.add_column(name, overflow="fold", no_wrap=name == "id" and header[0] == "id")
+        table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(figure(cell))) for cell in row))
     console().print(table)
@@ -71,7 +71,7 @@ def show_labelled(rows: Iterable[tuple[str, str, str]]) -> None:
 @contextmanager
 def live_display() -> Iterator["Bars | Lines"]:
     if not sys.stderr.isatty():
-        yield Lines(is_quiet=True)
+        yield Lines(is_quiet="ipykernel" not in sys.modules)  # A notebook is no terminal, but someone is watching.
         return
     bars = Bars()
     with bars.progress:
