@@ -109,8 +109,7 @@ class LoadTasks(Stage):
         trainee = env.main or env.rl
         train, held_out = splits.for_training(env) if trainee else (None, splits.for_evaluation(env))
         picked = self._to_compare_trials_on(train, held_out, env.selection.num_examples) if env.selection else []
-        is_picked = _asks_one_of(picked) if picked else lambda _: False
-        gated = list(self._take(self._untrained(filterfalse(is_picked, held_out()), notices), env.gate))
+        gated = list(self._take(self._untrained(_apart_from(picked, held_out(), notices), notices), env.gate))
         yield env.gate, gated
         if env.selection:
             notices.append(f"{counted(len(picked), 'task is', 'tasks are')} set aside to compare the trials on.")
@@ -124,7 +123,7 @@ class LoadTasks(Stage):
 
             tasks = _without(train(), is_held_out, "training tasks are also held out, and are not trained on.", notices)
             if env.selection:
-                tasks = filterfalse(is_picked, tasks)
+                tasks = _apart_from(picked, tasks, notices)
             elif env.validation:
                 tasks, validation = splits.set_aside(list(tasks), env.validation.num_examples)
                 yield env.validation, self._take(validation, env.validation)
@@ -190,6 +189,16 @@ def _index_of(tasks: list[Task]) -> QuestionIndex:
 def _asks_one_of(tasks: list[Task]) -> Callable[[Task], bool]:
     exact, index = {task.bare_fingerprint for task in tasks}, _index_of(tasks)
     return lambda task: task.bare_fingerprint in exact or bool(index.matches(Question.of_task(task)))
+
+
+def _apart_from(validation: list[Task], tasks: Iterator[Task], notices: list[str]) -> Iterator[Task]:
+    if not validation:
+        return tasks
+    listed, is_asked, own = list(tasks), _asks_one_of(validation), {task.id for task in validation}
+    kept = [task for task in listed if not is_asked(task)]
+    if repeats := len(listed) - len(kept) - sum(task.id in own and is_asked(task) for task in listed):
+        notices.append(f"{counted(repeats, 'task is', 'tasks are')} left out for asking what a validation task asks.")
+    return iter(kept)
 
 
 def _without(tasks: Iterator[Task], is_dropped: Callable[[Task], bool], why: str, notices: list[str]) -> Iterator[Task]:
