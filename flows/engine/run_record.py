@@ -78,7 +78,7 @@ class RunRecord:
             envs = {
                 env.name: {
                     "dataset": env.main_dataset,
-                    "model": env.main and env.main.policy and env.main.policy.model,
+                    "model": env.main and env.main.policy and node.plan.label_of(env.main.policy),
                 }
                 for env in scored
             }
