@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,22 @@ def answer_instantly(listener: socket.socket) -> None:
     web.run_app(app, sock=listener, access_log=None, print=None)
 
 
+@contextlib.contextmanager
+def instant_endpoint() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = multiprocessing.Process(target=answer_instantly, args=(listener,), daemon=True)
+        endpoint.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        finally:
+            endpoint.terminate()
+
+
+def install_peer(venv: Path) -> None:
+    subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, venv], check=True)
+    subprocess.run([find_uv_bin(), "pip", "install", "-q", "--python", venv, PEER], check=True)
+
+
 def measure(runner: str, count: int, url: str, scratch: Path) -> Cost:
     """Each run has an empty home. Half of the tasks have the endpoint's answer, which checks that all were scored."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -103,16 +120,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        endpoint = multiprocessing.Process(target=answer_instantly, args=(listener,), daemon=True)
-        endpoint.start()
-        stack.callback(endpoint.terminate)
+        url = stack.enter_context(instant_endpoint())
         if "PREFECT_API_URL" not in os.environ:
             os.environ["PREFECT_HOME"] = str(scratch / "prefect")
             os.environ["PREFECT_API_URL"] = stack.enter_context(embedded_server())
-        subprocess.run([find_uv_bin(), "venv", "-q", "--python", sys.executable, scratch / "peer"], check=True)
-        subprocess.run([find_uv_bin(), "pip", "install", "-q", "--python", scratch / "peer", PEER], check=True)
+        install_peer(scratch / "peer")
         for runner in ("verifiers", "rollflow"):  # Compiling imports must not count against the smaller size.
             measure(runner, 2, url, scratch)
         theirs = marginal_ms(*(measure("verifiers", count, url, scratch) for count in arguments.peer_sizes))

@@ -15,6 +15,7 @@ from tests.support.imports import forget_modules_under
 from tests.support.prefect_home import keep_migrated_database, with_migrated_database
 
 set_prefect_defaults()
+os.environ["ROLLFLOW_SERVER_IDLE_SECONDS"] = "0"  # No server outlives the tests.
 # Seeded, and indifferent to how busy the machine is.
 hypothesis.settings.register_profile(
     "rollflow", derandomize=True, database=None, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]

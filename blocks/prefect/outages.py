@@ -28,7 +28,7 @@ def server_failure(error: BaseException | None) -> RollflowError | None:
     if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (401, 403):
         return Missing(f"{cause} Check PREFECT_API_AUTH_STRING or PREFECT_API_KEY.")
     return Outage(
-        f"{cause} Check the server and its log; if it is the embedded one, point PREFECT_HOME at a new folder. "
+        f"{cause} Check the server and its log; if Rollflow started it, point PREFECT_HOME at a new folder. "
         "Then run the same command again: finished work is kept."
     )
 

@@ -1,60 +1,39 @@
-"""Finds the configured Prefect server, or starts one for the length of a run.
+"""Finds the server for a run: the configured one, the resident one, or one that lasts as long as the run.
 
 Prefect's own temporary server starts only once the flow does, gives up after 20 s, and outlives a
-parent that is killed. This one starts beside other work, and leaves when its parent does.
+parent that is killed. The embedded one starts beside other work, and leaves when its parent does.
 """
 
 import contextlib
-import http.client
 import logging
 import os
 import socket
-import sys
+import ssl
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from dataclasses import dataclass
 from uuid import UUID
 
-from blocks.files import locked
-from blocks.prefect import NO_TRACKING
-from blocks.processes import ProcessTree
+from blocks.prefect.resident import idle_seconds, resident_server
+from blocks.prefect.serving import SETTINGS, START_SECONDS, api_url, comes_up, starting_alone
+from blocks.processes import ProcessTree, python_calling
 from rollflow.errors import Missing, Outage
 
-_START_SECONDS = 300
 _FLUSH_SECONDS = 30
-_EMBEDDED_SETTINGS = NO_TRACKING | {
-    "PREFECT_SERVER_UI_ENABLED": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    "PREFECT__SERVER_EPHEMERAL": "1",
-    "PREFECT__SERVER_FINAL": "1",
-    # These bound how long a finished run waits for its records.
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
-}
-# On SIGTERM, uvicorn finishes starting, shuts down, and ends by that signal, without Python's slow exit.
-_SERVE = """
-import gc, socket, sys, uvicorn
-gc.set_threshold(50_000)  # At the default, a fifth of its start is a search for garbage.
-app = "prefect.server.api.server:create_app"
-config = uvicorn.Config(app, factory=True, log_level="error", lifespan="on", timeout_graceful_shutdown=10)
-uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
-"""
+_EMBEDDED_SETTINGS = SETTINGS | {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT__SERVER_EPHEMERAL": "1"}
+
+
+@dataclass(frozen=True)
+class Server:
+    ui_url: str | None = None
+    """None for one that ends with the run."""
+    has_pools: bool = False
 
 
 def configured_url() -> str | None:
     from prefect.settings import get_current_settings
 
     return get_current_settings().api.url
-
-
-def answers(url: str) -> bool:
-    """For a server on this machine."""
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=1):
-            return True
-    except (OSError, http.client.HTTPException):
-        return False
 
 
 @contextlib.contextmanager
@@ -71,15 +50,16 @@ def using_server(url: str) -> Iterator[str]:
 @contextlib.contextmanager
 def prefect_server(
     meanwhile: Callable[[], None] = lambda: None, check: Callable[[], None] = lambda: None
-) -> Iterator[str | None]:
-    """Gives the address of its UI, or None for the embedded server. `meanwhile` runs while that starts."""
+) -> Iterator[Server]:
+    """`meanwhile` runs while a server starts, if one has to."""
     if url := configured_url():
         with using_server(url) as ui_url:
-            yield ui_url
+            yield Server(ui_url, has_pools=True)
         return
-    with embedded_server(meanwhile, check) as url, _reporting_to(url):
+    stays = idle_seconds() > 0
+    with (resident_server if stays else embedded_server)(meanwhile, check) as url, _reporting_to(url):
         try:
-            yield None
+            yield Server(url.removesuffix("/api") if stays else None)
         finally:
             send_pending_records()
 
@@ -89,17 +69,36 @@ def embedded_server(
     meanwhile: Callable[[], None] = lambda: None, check: Callable[[], None] = lambda: None
 ) -> Iterator[str]:
     """Gives its API's URL. It keeps its database where `prefect server start` would."""
-    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
     with contextlib.ExitStack() as stack:
-        # Two first starts at once would both migrate the database.
-        with locked(home / "rollflow-start.lock", check):
+        with starting_alone(check):
             url, process = _start_embedded()
             stack.callback(process.stop, timeout=5)
             import prefect.flow_engine  # noqa: F401
 
             meanwhile()
-            _wait_until_healthy(url, process, check)
+            if not comes_up(url, lambda: process.poll() is None, check):
+                reason = " ".join(process.tail(3).split()) or "it gave no reason"
+                raise Outage(
+                    f"The embedded Prefect server did not start: {reason}. "
+                    "Point PREFECT_HOME at a new folder, or PREFECT_API_URL at a running server."
+                )
         yield url
+
+
+def page_url(ui_url: str, page: str) -> str:
+    """Where a server has two UIs, only its front page leads to the new one. The server says where that is."""
+    import httpx
+    from prefect.settings import get_current_settings
+
+    ui_url, settings = ui_url.rstrip("/"), get_current_settings()
+    with contextlib.suppress(httpx.HTTPError, OSError, ValueError, AttributeError):
+        if not (settings.connected_to_cloud or ui_url.endswith("/v2")):
+            verifies = ui_url.startswith("https") and not settings.api.tls_insecure_skip_verify
+            trust = verifies and ssl.create_default_context(cafile=settings.api.ssl_cert_file)
+            offered = httpx.get(f"{ui_url}/ui-settings", timeout=5, verify=trust).json()
+            if offered.get("default_ui") != "v1" and offered.get("v2_base_url").endswith("/v2"):
+                return f"{ui_url}/v2/{page}"
+    return f"{ui_url}/{page}"
 
 
 def wait_for_records(flow_run_id: UUID, finished_tasks: int) -> bool:
@@ -142,25 +141,12 @@ def _reporting_to(url: str) -> Iterator[None]:
 
 def _start_embedded() -> tuple[str, ProcessTree]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-P", "-c", _SERVE, str(listener.fileno())]
+        command = python_calling("blocks.prefect.serving", "serve", listener.fileno())
         # A first start migrates the database, and must not be cut short.
         process = ProcessTree(
-            command, grace=_START_SECONDS, pass_fds=[listener.fileno()], env=os.environ | _EMBEDDED_SETTINGS
+            command, grace=START_SECONDS, pass_fds=[listener.fileno()], env=os.environ | _EMBEDDED_SETTINGS
         )
-        return f"http://127.0.0.1:{listener.getsockname()[1]}/api", process
-
-
-def _wait_until_healthy(url: str, process: ProcessTree, check: Callable[[], None]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        check()
-        if answers(url):
-            return
-        time.sleep(0.05)
-    raise Outage(
-        f"The embedded Prefect server did not start: {' '.join(process.tail(3).split()) or 'it gave no reason'}. "
-        "Point PREFECT_HOME at a new folder, or PREFECT_API_URL at a running server."
-    )
+        return api_url(listener), process
 
 
 def _check_reachable(url: str) -> None:
@@ -175,7 +161,7 @@ def _check_reachable(url: str) -> None:
         if error is not None:
             raise Missing(
                 f"The Prefect server at {url} does not answer ({type(error).__name__}). "
-                "Start it, or unset PREFECT_API_URL to use the embedded one."
+                "Start it, or unset PREFECT_API_URL to have Rollflow start one."
             )
         # Left to Prefect, this would fail inside the first call, such as a block's, and be taken for that one's fault.
         if get_current_settings().client.server_version_check_enabled:

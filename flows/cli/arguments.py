@@ -176,7 +176,7 @@ def _add_deployment(commands: Any) -> None:
     workers = up.add_mutually_exclusive_group()
     workers.add_argument("--pool", action="append", help="start a worker for this pool; default: cpu and gpu")
     workers.add_argument("--no-workers", action="store_true", help="start none")
-    _command(commands, "down", "cluster:down", "end what `up` started")
+    _command(commands, "down", "cluster:down", "end what `up` started, and the server that runs leave")
     deploy = _command(commands, "deploy", "deploy:deploy", "deploy a run file, with its files and its [schedule]")
     deploy.add_argument("target", metavar="RUN_FILE")
     _add_overrides(deploy, "schedule.cron='0 2 * * *'")

@@ -13,16 +13,18 @@ from urllib.parse import urlsplit
 from blocks.files import locked, rollflow_home
 from blocks.prefect import NO_TRACKING
 from blocks.prefect.daemons import Daemons
-from blocks.prefect.server import answers, configured_url, using_server
+from blocks.prefect.resident import dismiss_resident_servers
+from blocks.prefect.server import configured_url, using_server
+from blocks.prefect.serving import START_SECONDS, answers, starting_alone
 from flows.cli.result import Result
 from flows.cli.terminal import say
 from rollflow.config.values import as_name
 from rollflow.errors import BadInput, Outage
 
 SERVER = "server"
+RESIDENT = "background server"
 POOLS = ("cpu", "gpu")
 _DEFAULT_PORT = 4200
-_START_SECONDS = 300
 _PREFECT = (sys.executable, "-P", "-m", "prefect")
 
 
@@ -56,9 +58,14 @@ def down(_: argparse.Namespace) -> Result:
     with locked(rollflow_home() / "up" / "lock"):
         daemons = Daemons()
         names = list(daemons.running())
-        _stop(daemons, names)
-    said = f"Stopped: {', '.join(names)}." if names else "Nothing that `rollflow up` started is running."
-    return Result({"stopped": names}, lambda: say(said))
+        _stop(daemons, list(daemons.records))  # A worker that was killed may have left runs behind.
+    stopped, in_use = dismiss_resident_servers()
+    names += [RESIDENT] * stopped
+    said = [f"Stopped: {', '.join(names)}."] if names else []
+    if in_use:
+        said.append(f"A run is using the {RESIDENT}, which will end when that run does.")
+    data = {"stopped": names, "in_use": [RESIDENT] * in_use}
+    return Result(data, lambda: say(" ".join(said) or "Nothing that Rollflow started is running."))
 
 
 def own_server_url() -> str | None:
@@ -85,8 +92,9 @@ def _server(daemons: Daemons, port: int | None) -> str:
         ) from None
     url = f"http://127.0.0.1:{port}/api"
     command = [*_PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    daemons.start(SERVER, command, _variables(url), url=url)
-    _wait(daemons, SERVER, lambda: answers(url))
+    with starting_alone():
+        daemons.start(SERVER, command, _variables(url), url=url)
+        _wait(daemons, SERVER, lambda: answers(url))
     return url
 
 
@@ -124,7 +132,7 @@ def _variables(url: str) -> dict[str, str]:
 
 
 def _wait(daemons: Daemons, name: str, is_ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = time.monotonic() + START_SECONDS
     while name in daemons.running() and time.monotonic() < deadline:
         if is_ready():
             return

@@ -8,7 +8,7 @@ from prefect.flows import load_flow_from_entrypoint
 from blocks.files import rollflow_home
 from blocks.prefect.registration import check_pool, definitions, register_deployment, register_support, schedule_of
 from blocks.prefect.run_blocks import save_secret
-from blocks.prefect.server import configured_url, using_server
+from blocks.prefect.server import configured_url, page_url, using_server
 from blocks.storage import Store
 from flows.cli.cluster import own_server_url
 from flows.cli.result import Result
@@ -42,7 +42,7 @@ def deploy(arguments: argparse.Namespace) -> Result:
     config = plan.config.schedule
     when = config.cron or (config.interval and f"every {config.interval:g} s")
     data = {"deployment": f"{flow.name}/{name}", "id": str(id), "work_pool": arguments.pool, "schedule": when}
-    data |= {"url": f"{ui_url}/deployments/deployment/{id}", "notices": notices}
+    data |= {"url": page_url(ui_url, f"deployments/deployment/{id}"), "notices": notices}
 
     def show() -> None:
         show_notices(notices)

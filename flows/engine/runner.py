@@ -13,7 +13,7 @@ from blocks.files import locked
 from blocks.job import Display, Job
 from blocks.models.loading import import_libraries
 from blocks.plan import Plan
-from blocks.prefect.server import prefect_server, send_pending_records, wait_for_records
+from blocks.prefect.server import page_url, prefect_server, send_pending_records, wait_for_records
 from blocks.storage import Store
 from flows.engine.dry_run import is_all_cached
 from flows.engine.executor import OpenExecutors
@@ -42,20 +42,20 @@ def run(
             stack.callback(policies.close)
             job = replace(job, refresh_id=stack.enter_context(refreshing(plan, refresh, record, job)))
             with display.bar("connecting to Prefect", None):
-                ui_url = stack.enter_context(prefect_server(warm_up, job.check))
+                server = stack.enter_context(prefect_server(warm_up, job.check))
             from flows.engine.prefect_flow import is_deployed, run_flow
 
             try:
-                run_flow(graph, record, job, refresh, ui_url is not None, executors)
+                run_flow(graph, record, job, refresh, server.has_pools, executors)
             finally:
                 if not is_deployed():
                     send_pending_records()
-                if (flow_run := record.prefect.get("flow_run_id")) and ui_url is None:
+                if (flow_run := record.prefect.get("flow_run_id")) and server.ui_url is None:
                     started = sum(stage.cached is not None for stage in record.stages.values())
                     if not wait_for_records(UUID(flow_run), started):
                         record.notice("Prefect did not record every task in time; its UI may lack some.")
-            if ui_url and flow_run:
-                record.prefect["url"] = f"{ui_url}/runs/flow-run/{flow_run}"
+            if server.ui_url and flow_run:
+                record.prefect["url"] = page_url(server.ui_url, f"runs/flow-run/{flow_run}")
     except RollflowError as error:
         record.fail(error)
     except BaseException:

@@ -100,6 +100,7 @@ def write_home():
     (project := ROOT / "project").mkdir(parents=True)
     os.chdir(project)
     os.environ |= {"ROLLFLOW_HOME": str(ROOT / "home"), "PREFECT_HOME": str(ROOT / "prefect")}
+    os.environ["ROLLFLOW_SERVER_IDLE_SECONDS"] = "0"
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     for name, text in {**RUN_FILES, "mine.py": PLUGINS}.items():
         write(name, text)

@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from blocks.prefect.server import answers
+from blocks.prefect.serving import answers
 from tests.support.prefect_home import with_migrated_database
 from tests.support.waiting import eventually
 

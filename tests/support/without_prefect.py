@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+from blocks.prefect.server import Server
 from flows.engine import prefect_flow
 from flows.engine.lines import Lines
 from flows.engine.logs import FlowDisplay
 
 
 def leave_out_prefect(patch):
-    patch.setattr("flows.engine.runner.prefect_server", lambda *_: nullcontext())
+    patch.setattr("flows.engine.runner.prefect_server", lambda *_: nullcontext(Server()))
     patch.setattr("flows.engine.logs.logged", lambda: Lines(lambda line: None))
     patch.setattr(prefect_flow, "run_flow", _run_flow)
     patch.setattr(prefect_flow, "task", _task)
