@@ -55,9 +55,18 @@ def eval_pair(number: int, url: str, peer: Path) -> tuple[float, float]:
     rows = [{"question": f"Is {10 * number + n} even?", "answer": "no" if n % 2 else "yes"} for n in range(5)]
     Path("tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = ["-m", "instant", "-b", url, "-k", "UNUSED_KEY", "-n5", "-r1"]
+    # By default, vf-eval also starts a server for the environment, and takes about twice as long.
     commands = {
         "ours": [ROLLFLOW, "eval", "tasks.jsonl", *flags, "--json", "run.evaluator=exact"],
-        "theirs": [peer / "bin/vf-eval", "five_tasks", *flags, "--save-results", "-o", f"results-{number}"],
+        "theirs": [
+            peer / "bin/vf-eval",
+            "five_tasks",
+            *flags,
+            "--disable-env-server",
+            "--save-results",
+            "-o",
+            f"results-{number}",
+        ],
     }
     runs = {name: timed(*commands[name]) for name in sorted(commands, reverse=number % 2 == 1)}
     summary, (results,) = json.loads(runs["ours"][1]), Path(f"results-{number}").rglob("results.jsonl")
