@@ -74,7 +74,7 @@ def resident_server(meanwhile: Callable[[], None], check: Callable[[], None]) ->
 def dismiss_resident_servers() -> tuple[int, int]:
     """How many were stopped, and how many will end when the runs that use them do."""
     stopped = in_use = 0
-    for lock in prefect_home().glob(f"rollflow/{socket.gethostname()}/*/{IN_USE}"):
+    for lock in _servers().glob(f"*/{IN_USE}"):
         with starting_alone():
             if not (daemons := _daemons(lock.parent)).running():
                 continue
@@ -99,9 +99,9 @@ class _Resident:
         settings |= {name: value for name, value in os.environ.items() if name in _DATABASE_KEYS}
         settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _UNUSED_SERVICES.split()}
         self._settings = settings | SETTINGS | {"PREFECT_SERVER_EPHEMERAL_ENABLED": "false"}
-        identity = repr((sys.prefix, prefect.__version__, sorted(self._settings.items())))
-        self._home = prefect_home()
-        self.folder = self._home / "rollflow" / socket.gethostname() / hashlib.sha256(identity.encode()).hexdigest()[:8]
+        self._home = prefect_home() if os.environ.get("PREFECT_HOME") else get_current_settings().home.absolute()
+        identity = repr((sys.prefix, prefect.__version__, self._home.resolve(), sorted(self._settings.items())))
+        self.folder = _servers() / hashlib.sha256(identity.encode()).hexdigest()[:8]
 
     def is_running(self) -> bool:
         return bool(_daemons(self.folder).running())
@@ -158,6 +158,11 @@ class _Resident:
             f"{idle_seconds():g} idle seconds, or with `rollflow down`. {VARIABLE}=0 leaves none running.",
             file=sys.stderr,
         )
+
+
+def _servers() -> Path:
+    """By host, since the machines of a cluster may share one home."""
+    return prefect_home() / "rollflow" / socket.gethostname()
 
 
 def _has_runs(lock: Path) -> bool:
