@@ -1,6 +1,7 @@
 """Processes that a command leaves running, and the record by which `down` ends those and no others."""
 
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -35,9 +36,9 @@ class Daemons:
     def log(self, name: str) -> Path:
         return self.folder / f"{name}.log"
 
-    def last_words(self, name: str) -> str:
+    def last_words(self, name: str, lines: int = 60) -> str:
         with self.log(name).open("rb") as log:
-            return " ".join(tail_of(log, 60).split()[-60:])
+            return " ".join(tail_of(log, lines).split()[-60:])
 
     def start(
         self,
@@ -68,18 +69,16 @@ class Daemons:
 
     def stop(self, names: Sequence[str]) -> None:
         """With their descendants, which get time to record their runs as stopped."""
-        told: set[psutil.Process] = set()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        # Looked for at every turn, since a worker may start a run as it is being stopped.
-        while (family := set(filter(_is_alive, told | self._family(names)))) and time.monotonic() < deadline:
-            for process in family - told:
-                with suppress(psutil.NoSuchProcess):
-                    process.terminate()
-            told |= family
-            time.sleep(0.1)
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        family: set[psutil.Process] = set()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            told, deadline = set(), time.monotonic() + _GRACE_SECONDS
+            # Looked for at every turn, since a worker may start a run as it is being stopped.
+            while (family := set(filter(_is_alive, family | self._family(names)))) and time.monotonic() < deadline:
+                for process in family - told:
+                    with suppress(psutil.NoSuchProcess):
+                        process.send_signal(number)
+                told |= family
+                time.sleep(0.1)
         self.records = {name: record for name, record in self.records.items() if name not in names}
         self._save()
 

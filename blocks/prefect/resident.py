@@ -117,7 +117,7 @@ class _Resident:
                 if not comes_up(daemons.records[_NAME]["url"], self.is_running, check):
                     daemons.stop([_NAME])
                     raise Outage(
-                        f"The local Prefect server did not start: {daemons.last_words(_NAME)} Point PREFECT_HOME at "
+                        f"The local Prefect server did not start: {daemons.last_words(_NAME, 3)} Point PREFECT_HOME at "
                         f"a new folder, or PREFECT_API_URL at a running server. Its log is {daemons.log(_NAME)}."
                     )
             daemons.note(_NAME, database=self._database())

@@ -10,8 +10,10 @@ import os
 import socket
 import ssl
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 from uuid import UUID
 
 from blocks.prefect.resident import idle_seconds, resident_server
@@ -58,6 +60,7 @@ def prefect_server(
         return
     stays = idle_seconds() > 0
     with (resident_server if stays else embedded_server)(meanwhile, check) as url, _reporting_to(url):
+        _bypass_proxy(url)
         try:
             yield Server(url.removesuffix("/api") if stays else None)
         finally:
@@ -137,6 +140,13 @@ def _reporting_to(url: str) -> Iterator[None]:
     with temporary_settings({PREFECT_API_URL: url}), naming_failures():
         _keep_logs_off_the_terminal()
         yield
+
+
+def _bypass_proxy(url: str) -> None:
+    """Prefect's client would send even loopback requests to HTTP_PROXY, and only the environment can tell it not to."""
+    address, proxies = urlsplit(url).netloc, urllib.request.getproxies()
+    if proxies.keys() - {"no"} and not urllib.request.proxy_bypass(address):
+        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), address]))
 
 
 def _start_embedded() -> tuple[str, ProcessTree]:

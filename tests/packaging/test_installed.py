@@ -57,6 +57,7 @@ def test_a_later_server_shows_every_task_and_artifact_of_embedded_runs(run_file,
         sys.executable, "-m", "flows.eval", run_file, "stages.rollout.work_pool=gpu", "--json", env=variables
     )
     assert "these stages run in this process: rollout" in json.loads(in_place)["notices"][0]
+    assert "url" not in json.loads(in_place)["prefect"] and not (tmp_path / "prefect/rollflow").exists()
     run(sys.executable, "-m", "flows.eval", run_file, env=variables)
     with embedded_server() as url:
         tasks, artifacts = (httpx.post(f"{url}/{kind}/filter", json={}).json() for kind in ("task_runs", "artifacts"))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -80,6 +81,8 @@ def test_commands_share_one_server_which_outlives_a_kill_and_ends_when_told(cli,
     monkeypatch.setenv("PREFECT_HOME", str(with_migrated_database(prefect)))
     variables = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     variables |= {resident.VARIABLE: "120", "TEACHER_KEY": "sk-kept-out", "PREFECT_API_KEY": "sk-kept-out"}
+    # A proxy that must not be used for the server.
+    variables |= {"http_proxy": serve(doubler).url.removesuffix("/v1"), "no_proxy": urlsplit(endpoint.url).netloc}
 
     def start(model):
         command = [Path(sys.executable).with_name("rollflow"), "eval", "t.jsonl", "-m", model, "-b", endpoint.url]
