@@ -217,13 +217,14 @@ def test_files_saved_on_windows_load(name, text, encoding):
 
 
 @pytest.mark.parametrize("path", RUN_CONFIGS, ids=lambda path: path.name)
-def test_every_example_dry_runs_and_fits_the_schema(cli, path):
+def test_every_example_dry_runs_and_fits_the_schema(cli, path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     data = fitting_the_schema(path)
     trains = "training" in data or "extends" in data
     model = () if "model" in data or "eval" in data or trains else ("-m", "some/model")
     preview = cli("train" if trains else "eval", path, *model, "--dry-run", "--json", status=None).json
     assert preview["stages"]
-    yours_to_bring = ("_KEY", "MODAL_TOKEN", "'quickstart' has been promoted")
+    yours_to_bring = ("_KEY", "MODAL_TOKEN", "no program `vllm`", "'quickstart' has been promoted")
     assert [missing for missing in preview["missing"] if not any(what in missing for what in yours_to_bring)] == []
 
 

@@ -116,7 +116,7 @@ def test_a_failed_promotion_on_fireworks_is_loud_and_is_finished_by_its_command(
     trained_by = next(iter(server.jobs.values()))
     assert trained_by["state"] == "JOB_STATE_CANCELLED"
 
-    program, *command = shlex.split(finished.out.rpartition("finish with: ")[2])
+    program, *command = shlex.split(finished.out.rpartition("finish with: ")[2].splitlines()[0])
     assert " ".join(command) in cli("models", "export", "tiny", status=3).err
     assert (program, "refused" in cli(*command, status=1).err) == ("rollflow", True)
     server.refuses_promotion = False

@@ -133,9 +133,9 @@ def test_sharded_bfloat16_is_near_one_process(trainers, lora_rank):
 
 def test_a_sharded_model_whose_self_check_raises_falls_back_and_says_so_once(trainers, launch, tmp_path):
     assert not launch.notices
-    folder = save_model(tmp_path, "gemma2", head_dim=8, attn_logit_softcapping=1.0)
+    folder = save_model(tmp_path, "stablelm")
     assert_same_step(trainers("fsdp", 1, folder), trainers(None, 1, folder), [branching_samples()])
-    assert len(launch.notices) == 1 and "caps or biases" in launch.notices[0]
+    assert len(launch.notices) == 1 and "do not pass the tree on" in launch.notices[0]
 
 
 def test_sharded_separate_rows_train_the_embedding_and_head_too(trainers):

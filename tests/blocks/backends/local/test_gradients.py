@@ -49,7 +49,7 @@ def test_micro_batches_change_nothing(models, share, rows):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_logits_in_many_chunks(models, monkeypatch, lora_rank):
-    monkeypatch.setattr("blocks.backends.local.tree.head._CHUNK_LOGITS", {"cpu": 500})
+    monkeypatch.setattr("blocks.backends.local.tree.head.CHUNK_LOGITS", {"cpu": 500})
     assert_exact(make_trainer(models["gpt2"], lora_rank=lora_rank), PPO)
 
 
