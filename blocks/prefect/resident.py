@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,6 +33,7 @@ from rollflow.errors import BadInput, Outage, RollflowError
 VARIABLE = "ROLLFLOW_SERVER_IDLE_SECONDS"
 _IDLE_SECONDS = 900
 _HUNG_SECONDS = 30
+_RELEASE_SECONDS = 5
 _NAME = "server"
 # It outlives the command, so it gets none of the command's keys.
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME")
@@ -135,11 +137,9 @@ class _Resident:
             return (self._home / "prefect.db").stat().st_ino
 
     def _start(self, daemons: Daemons, port: int | None) -> None:
-        try:  # On the same port, the links of earlier runs work again.
-            listener = socket.create_server(("127.0.0.1", port or 14200 + zlib.crc32(bytes(self._home)) % 5000))
-        except OSError:
-            listener = socket.create_server(("127.0.0.1", 0))
-        with listener:
+        # On the same port, runs in progress go on, and the links of earlier ones work again.
+        usual = 14200 + zlib.crc32(bytes(self._home)) % 5000
+        with _listen(port or usual, patience=_RELEASE_SECONDS if port else 0) as listener:
             url = api_url(listener)
             origin = url.removesuffix("/api")
             variables = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self._settings
@@ -158,6 +158,17 @@ class _Resident:
             f"{idle_seconds():g} idle seconds, or with `rollflow down`. {VARIABLE}=0 leaves none running.",
             file=sys.stderr,
         )
+
+
+def _listen(port: int, patience: float) -> socket.socket:
+    """Or on any port. A killed server counts as gone a moment before its last thread lets go of its port."""
+    deadline = time.monotonic() + patience
+    while True:
+        with suppress(OSError):
+            return socket.create_server(("127.0.0.1", port))
+        if time.monotonic() >= deadline:
+            return socket.create_server(("127.0.0.1", 0))
+        time.sleep(0.05)
 
 
 def _servers() -> Path:

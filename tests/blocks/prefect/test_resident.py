@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -63,6 +64,16 @@ def test_another_prefect_or_database_gets_another_server(monkeypatch):
     assert resident._Resident().folder != first
 
 
+def test_a_dying_servers_port_is_waited_for_and_a_strangers_is_not_taken():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        _, port = address = holder.getsockname()
+        with resident._listen(port, patience=0) as other:
+            assert other.getsockname() != address
+        threading.Timer(0.2, holder.close).start()
+        with resident._listen(port, patience=60) as same:
+            assert same.getsockname() == address
+
+
 @pytest.mark.parametrize("value", ["off", "-1", "nan", "inf"])
 def test_a_wrong_idle_time_is_refused(monkeypatch, value):
     monkeypatch.setenv(resident.VARIABLE, value)
@@ -113,6 +124,7 @@ def test_commands_share_one_server_which_outlives_a_kill_and_ends_when_told(cli,
         assert asked.wait(300)
         first.kill()
         eventually(lambda: server().get("pid") != first.pid and "database" in server(), "the run starts it again")
+        assert server()["url"] == api
         assert cli("down", "--json").json == {"stopped": [], "in_use": ["background server"]}
         second = psutil.Process(server()["pid"])
         go_on.set()
