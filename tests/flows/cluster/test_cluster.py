@@ -134,16 +134,19 @@ def held(cluster, tiny_model, tmp_path):
 def test_killed_flows_are_taken_up_where_they_were(cluster, held):
     run, hold, training = held(seed=1)
 
+    def waits():
+        logs = cluster.post("logs/filter", logs={"flow_run_id": {"any_": [run]}})
+        return [log["message"] for log in logs].count("train grpo (pool gpu): 0/6")
+
+    eventually(waits, "the parent says that it waits for its child")
     os.kill(int(cluster.runs(id={"any_": [run]})[0]["infrastructure_pid"].split(":")[-1]), signal.SIGKILL)
     assert cluster.end_of(run)["type"] == "CRASHED"
-    log = cluster.cpu.home / "up/worker-cpu.log"
-    waits = log.read_text().count("train grpo (pool gpu): 0/6")
 
     def has_joined():
         # The worker reports the crash twice, and the second report may undo the first retry.
         if cluster.state(run)["type"] == "CRASHED":
             cluster.post(f"flow_runs/{run}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True)
-        return log.read_text().count("train grpo (pool gpu): 0/6") > waits
+        return waits() > 1
 
     eventually(has_joined, "the retried parent joins its child")
     assert [child["state_type"] for child in cluster.children(run)] == ["RUNNING"]
