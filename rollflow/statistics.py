@@ -117,7 +117,8 @@ def compare(pairs: pl.DataFrame, confidence: float = 0.95) -> Comparison:
     interval = None
     if count > 1:
         margin = _margin(differences, confidence)
-        interval = (delta - margin, delta + margin)
+        largest = 1.0 if all(both[side].is_between(0, 1).all() for side in ("baseline", "candidate")) else math.inf
+        interval = (max(delta - margin, -largest), min(delta + margin, largest))
     baseline, candidate = (math.fsum(both[side]) / count for side in ("baseline", "candidate"))
     return Comparison(count, unpaired, baseline, candidate, delta, interval)
 

@@ -66,6 +66,13 @@ def test_a_clear_gain_passes_unless_min_delta_is_out_of_reach():
     assert not gate(env, min_delta=0.2)["passed"]
 
 
+def test_an_interval_holds_only_changes_that_rewards_between_0_and_1_allow():
+    wrong, right = [[0]] * 59, [[1]] * 59
+    assert gate((wrong, right))["interval"] == pytest.approx((0.933, 1), abs=1e-3)
+    assert gate((right, wrong))["interval"] == pytest.approx((-1, -0.933), abs=1e-3)
+    assert gate((wrong, [[2]] * 59))["interval"] == pytest.approx((1.867, 2.133), abs=1e-3)
+
+
 def test_one_environment_regressing_blocks_an_overall_gain():
     envs = ([[0]] * 100, [[1]] * 100), ([[1]] * 20, [[1]] * 18 + [[0]] * 2)
     assert "e1 fell by 0.100" in gate(*envs)["reason"]
