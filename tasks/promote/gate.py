@@ -52,7 +52,7 @@ def decide(evidence: Sequence[Evidence], config: PromoteConfig, rounds: int = 1)
     reason = objection or f"{_gain(overall, confidence)} lies above min_delta = {config.min_delta:g}."
     repeats = sum(len(item.tasks) for item in evidence) - overall.tasks
     if repeats:
-        reason += f" {counted(repeats, 'task repeats', 'tasks repeat')} another, and each is counted once."
+        reason += f" Copies of a question count once, so {overall.tasks + repeats} tasks count as {overall.tasks}."
     if any(errors.values()):
         reason += " " + _on_errors(errors, passed=objection is None)
     return {
