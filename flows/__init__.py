@@ -1,5 +1,6 @@
 """Entry points: a run file is compiled into a graph of stages and run under Prefect."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,4 +15,11 @@ def _unshadow_own_packages() -> None:
         sys.path.append(sys.path.pop(0))
 
 
+def _spin_briefly() -> None:
+    """Before torch loads. Its waiting threads otherwise hold the cores that a second run needs, and both crawl."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 _unshadow_own_packages()
+_spin_briefly()
