@@ -126,9 +126,10 @@ def compare(pairs: pl.DataFrame, confidence: float = 0.95) -> Comparison:
 def _margin(differences: list[float], confidence: float) -> float:
     """Student's t, with the spread taken as if one more task had gone each way by the largest difference.
 
-    Without those two, a handful of tasks that all moved alike would give an interval of no width.
+    Without those two, a handful of tasks that all moved alike would give an interval of no width. If none moved,
+    they go from a failure to a pass.
     """
-    largest = max(map(abs, differences))
+    largest = round(max(map(abs, differences)), 12) or 1.0
     spread = pl.Series([*differences, largest, -largest]).std()
     assert isinstance(spread, float)
     return _student(len(differences) - 1, confidence) * spread / math.sqrt(len(differences))

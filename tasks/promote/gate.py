@@ -52,7 +52,7 @@ def decide(evidence: Sequence[Evidence], config: PromoteConfig, rounds: int = 1)
     reason = objection or f"{_gain(overall, confidence)} lies above min_delta = {config.min_delta:g}."
     repeats = sum(len(item.tasks) for item in evidence) - overall.tasks
     if repeats:
-        reason += f" Copies of a question count once, so {overall.tasks + repeats} tasks count as {overall.tasks}."
+        reason += f" Copies and near copies count once, so {overall.tasks + repeats} tasks count as {overall.tasks}."
     if any(errors.values()):
         reason += " " + _on_errors(errors, passed=objection is None)
     return {

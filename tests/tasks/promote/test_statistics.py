@@ -73,6 +73,12 @@ def test_an_interval_holds_only_changes_that_rewards_between_0_and_1_allow():
     assert gate((wrong, [[2]] * 59))["interval"] == pytest.approx((1.867, 2.133), abs=1e-3)
 
 
+def test_a_few_unchanged_tasks_do_not_prove_a_model_no_worse():
+    few, many = ([[1]] * 6,) * 2, ([[1]] * 600,) * 2
+    assert gate(few)["interval"] == pytest.approx((-0.561, 0.561), abs=1e-3)
+    assert [gate(env, min_delta=-0.02)["passed"] for env in (few, many)] == [False, True]
+
+
 def test_one_environment_regressing_blocks_an_overall_gain():
     envs = ([[0]] * 100, [[1]] * 100), ([[1]] * 20, [[1]] * 18 + [[0]] * 2)
     assert "e1 fell by 0.100" in gate(*envs)["reason"]
