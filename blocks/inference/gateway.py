@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from itertools import zip_longest
@@ -20,6 +21,7 @@ from rollflow.secrets import redact
 Complete = Callable[[ChatRequest], Awaitable[Completion]]
 _NOT_SAMPLING = ("model", "messages", "tools", "stream", "stream_options", "n")
 _MAX_BODY_BYTES = 256 << 20
+_BACKLOG = 1024
 _GREEDY_BELOW = 1e-5  # Dividing logits by less overflows.
 
 
@@ -62,16 +64,20 @@ class Gateway:
         self.port = 0
 
     @classmethod
-    async def start(cls, port: int = 0) -> Self:
+    async def start(cls) -> Self:
         gateway = cls()
-        await gateway._runner.setup()
-        try:
-            await web.TCPSite(gateway._runner, "127.0.0.1", port, backlog=1024).start()
-        except OSError:
-            await gateway.close()
-            raise
-        gateway.port = gateway._runner.addresses[0][1]
+        await gateway.answer_on(cls.bind(0))
         return gateway
+
+    @staticmethod
+    def bind(port: int) -> socket.socket:
+        """Clients that connect wait for `answer_on`."""
+        return socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
+
+    async def answer_on(self, listener: socket.socket) -> None:
+        self.port = listener.getsockname()[1]
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
 
     async def close(self) -> None:
         await self._runner.cleanup()

@@ -25,13 +25,13 @@ def serve(arguments: argparse.Namespace) -> Result:
     version = Registry().find(arguments.model)
     name, answered = f"{version.name}@{version.number}", 0
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(contextlib.closing(policy_pool()))
         try:  # Before the model loads, which can take minutes.
-            gateway = pool.loop.wait_for(Gateway.start(arguments.port))
+            listener = stack.enter_context(Gateway.bind(arguments.port))
         except OSError as error:
             cause = os.strerror(error.errno or 0)
             raise BadInput(f"Port {arguments.port} cannot be used: {cause}. Give another with --port.") from None
-        stack.callback(lambda: pool.loop.wait_for(gateway.close()))
+        print(f"Loading {name}. Requests wait until it is ready.", file=sys.stderr, flush=True)
+        pool = stack.enter_context(contextlib.closing(policy_pool()))
         weights = version.weights()
         if remote := weights.remote:
             host_of(remote).connect(remote, pool).offer(remote, Calls(remote.service), trains=False, samples=True)
@@ -48,7 +48,11 @@ def serve(arguments: argparse.Namespace) -> Result:
         stopped = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: stopped.set()))
-        url = gateway.url(gateway.admit(name, complete, token=""))
+        gateway = Gateway()
+        token = gateway.admit(name, complete, token="")
+        pool.loop.wait_for(gateway.answer_on(listener))
+        stack.callback(lambda: pool.loop.wait_for(gateway.close()))
+        url = gateway.url(token)
         print(f"Serving {name} at {url} until Ctrl-C.", file=sys.stderr, flush=True)
         while not stopped.wait(0.2):  # A signal that lands on another thread does not end a wait.
             pass

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import signal
 import socket
@@ -22,10 +21,13 @@ def promoted(tiny_model, tmp_path):
 
 
 def test_a_promoted_model_is_served_until_a_signal(promoted):
-    command = [Path(sys.executable).with_name("rollflow"), "models", "serve", "tutor", "--port", "0", "--json"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    url = f"http://127.0.0.1:{port}/v1"
+    command = [Path(sys.executable).with_name("rollflow"), "models", "serve", "tutor", "--port", port, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+/v1", line)))
+            assert server.stderr.readline().startswith("Loading tutor@1"), "the first request comes while it loads"
             with openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client:
 
                 def say(**fields):
@@ -39,7 +41,7 @@ def test_a_promoted_model_is_served_until_a_signal(promoted):
         finally:
             server.send_signal(signal.SIGTERM)
         out, err = server.communicate()
-    assert (server.returncode, err) == (0, "")
+    assert (server.returncode, err) == (0, f"Serving tutor@1 at {url} until Ctrl-C.\n")
     assert json.loads(out) == {"model": "tutor@1", "url": url, "completions": 4}
 
 
