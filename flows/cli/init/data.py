@@ -1,6 +1,7 @@
 """Divides a file into conversations to train on and tasks to hold out."""
 
 import json
+import re
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
@@ -95,11 +96,13 @@ def _tasks(path: Path, args: dict[str, str]) -> tuple[list[Task], list[str]]:
     except BadInput as error:
         if "prompt_field" not in str(error) and "answer_field" not in str(error):
             raise
-        raise BadInput(f"{error} Here, name the columns with --prompt and --answer.") from None
+        # The reader's remedy is for run files.
+        cause = re.sub(r"\b(prompt|answer)_field\b", r"--\1", re.split(r"(?<=\.) Name ", str(error))[0])
+        raise BadInput(f"{cause} Name the columns with --prompt and --answer; a table needs a header row.") from None
 
 
 def _unnamed_pair(path: Path) -> list[str] | None:
-    """The prompt's and the answer's column in a table that fills just two, unless their names say what they are."""
+    """The prompt's and the answer's column in a table of just two and any id, unless their names tell."""
     try:
         head = [row for _, row in islice(file_rows(path, Fields(prompt_template="{any}"), Notices(), Saved()), 100)]
         values: dict[str, set[str]] = defaultdict(set)
@@ -111,7 +114,9 @@ def _unnamed_pair(path: Path) -> list[str] | None:
         prompt, answer, id = (Fields().column(role, values, str(path)) for role in ("prompt", "answer", "id"))
     except BadInput:
         return None
-    if len(values) != 2 or id or (prompt and answer) or is_of_turns({*map(fold, values)}):
+    if id and not prompt:
+        del values[id]
+    if len(values) != 2 or id in values or (prompt and answer) or is_of_turns({*map(fold, values)}):
         return None
     # Labels repeat, and prompts seldom do.
     return sorted(values, key=lambda name: ((name == answer) - (name == prompt), len(values[name]) < len(head) / 2))

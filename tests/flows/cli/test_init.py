@@ -100,7 +100,9 @@ def test_word_overlap_counts_the_characters_of_scripts_without_spaces(cli):
 def test_bad_input_writes_and_overwrites_nothing(cli):
     rows = [{"city": port, "size": 1, "tide": "high"} for port in PORTS]
     assert "--prompt and --answer" in cli("init", "p", "--data", write_lines("d.jsonl", rows), status=2).err
-    assert "Did you mean 'city'" in cli("init", "p", "--data", "d.jsonl", "--prompt", "citty", status=2).err
+    misspelt = cli("init", "p", "--data", "d.jsonl", "--prompt", "citty", status=2).err
+    assert "--prompt names 'citty'" in misspelt and "Did you mean 'city'" in misspelt
+    assert "args" not in cli("init", "p", "--data", write("d.csv", "city,size,tide\na,1,b\n"), status=2).err
     assert "does not exist" in cli("init", "p", "--data", "absent.csv", status=3).err
     assert "too few" in cli("init", "p", "--data", write("two.csv", "question,answer\na,b\nc,d\n"), status=2).err
     assert not Path("p").exists()
@@ -109,6 +111,11 @@ def test_bad_input_writes_and_overwrites_nothing(cli):
     assert [*Path("p").iterdir()] == [mine] and mine.read_text() == "mine"
     named = cli("init", "q", "--data", "d.jsonl", "--prompt", "city", "--answer", "tide", "--json").json
     assert json.loads(Path(named["path"], "data/test.jsonl").read_text().splitlines()[0])["metadata"] == {"size": 1}
+
+
+def test_an_id_column_is_neither_prompt_nor_answer(cli):
+    write("d.csv", "ID,Harbour,State\n" + "".join(f"{at},{port},low\n" for at, port in enumerate(PORTS)))
+    assert "'Harbour' is read as the prompt and 'State' as the answer" in cli("init", "p", "--data", "d.csv").out
 
 
 def test_of_two_unnamed_columns_the_one_that_repeats_is_the_answer(cli):
