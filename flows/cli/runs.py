@@ -38,7 +38,8 @@ def _show_runs(runs: list[dict[str, Any]]) -> None:
         score = figure(run["score"]) if run["baseline"] is None else f"{run['baseline']:.3f}→{run['score']:.3f}"
         score += f" ({counted(run['errors'], 'error')})" if run["errors"] else ""
         status = "promoted" if run["promoted"] and run["status"] == "done" else run["status"]
-        rows.append([run["id"], run["command"], run["name"], status, score, figure(run["model"])])
+        name = run["promote_name"] or run["name"]  # Every project of `init` has a run.toml.
+        rows.append([run["id"], run["command"], name, status, score, figure(run["model"])])
         changed = ((key.removesuffix(".0.name"), v) for key, v in run["overrides"].items() if v != run["model"])
         overrides.append(" ".join(f"{key}={excerpt(v if isinstance(v, str) else json.dumps(v))}" for key, v in changed))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -56,11 +57,12 @@ def _show_runs(runs: list[dict[str, Any]]) -> None:
 def _listed(run: RunFolder) -> dict[str, Any]:
     """With several environments, an eval's score is the mean of theirs."""
     record = {key: value for key, value in run.record().items() if key not in ("format", "uses", "lines")}
-    summary, trained = {}, None
+    summary, trained, promote_name = {}, None, None
     with suppress(BadInput):  # `runs show` says that it is damaged.
         summary = run.summary()
     with suppress(OSError, *UNREADABLE):
-        trained = json.loads((run.path / "config.json").read_bytes())["model"]["name"]
+        config = json.loads((run.path / "config.json").read_bytes())
+        trained, promote_name = config["model"]["name"], config["promote"]["name"]
     promotion, trains = summary.get("promotion", {}), record["command"] == "train"
     means = [mean for figures in summary.get("envs", {}).values() if (mean := figures["mean_reward"]) is not None]
     evaluated = dict.fromkeys(filter(None, (about.get("model") for about in record["envs"].values())))
@@ -71,6 +73,7 @@ def _listed(run: RunFolder) -> dict[str, Any]:
         "score": promotion.get("candidate") if trains else sum(means) / len(means) if means else None,
         "errors": 0 if trains else sum(figures["errors"] for figures in summary.get("envs", {}).values()),
         "baseline": promotion.get("baseline"),
+        "promote_name": promote_name if trains else None,
         "promoted": promotion.get("promoted"),
     }
 

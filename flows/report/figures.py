@@ -45,6 +45,8 @@ def pair_runs(sources: list[Source]) -> list[Pairing]:
     unscored = [source for source, side in zip(sources, offers[0], strict=True) if not side.envs]
     if not unscored:
         names = [", ".join(results.env for results in side.envs) for side in offers[0]]
+        if names[0] == names[1]:
+            raise BadInput(f"The runs share no scored task: each has other tasks in {names[0]}. Use the same data.")
         raise BadInput(
             f"The runs share no scored task: one has {names[0]} and the other {names[1]}. "
             "Compare runs on the same tasks, with the same environment names."

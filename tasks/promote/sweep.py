@@ -138,8 +138,9 @@ def _reason(ranked: Sequence[dict[str, Any]], outcomes: dict[int, list[Outcome]]
     best, *others = (trial["trial"] for trial in ranked)
     if not others:
         return f"Trial {best} is the only one that finished."
-    if round(ranked[0]["score"] - ranked[1]["score"], 12) == 0:
-        return f"Trial {best} ties with trial {others[0]}, and wins because it is listed first."
+    if tied := [str(trial["trial"]) for trial in ranked[1:] if round(ranked[0]["score"] - trial["score"], 12) == 0]:
+        rivals = f"trial{'s' * (len(tied) > 1)} {', '.join(tied)}"
+        return f"Trial {best} ties with {rivals} at {ranked[0]['score']:.3f}, and wins only because it is listed first."
     if not outcomes:
         return f"Trial {best} has the lowest validation loss."
     lead = compare(pair_tasks(outcomes[others[0] - 1], outcomes[best - 1]))

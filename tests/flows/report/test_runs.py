@@ -133,7 +133,8 @@ def test_whichever_results_share_tasks_are_paired(cli, tmp_path):
     for tasks, delta in ((("h1", "h2"), 0.75), (("t1", "t2"), 0.25)):
         evaluated = stored_run(tmp_path / tasks[0], dict.fromkeys(tasks, 0.25))
         assert cli("report", evaluated, b, "--json").json["comparison"]["delta"] == delta
-    assert "share no scored task" in cli("report", stored_run(tmp_path / "c", {"x": 1.0}), b, status=2).err
+    refusal = cli("report", stored_run(tmp_path / "c", {"x": 1.0}), b, status=2).err
+    assert "share no scored task: each has other tasks" in refusal
 
 
 def test_a_killed_run_shows_its_latest_round_and_the_curve_so_far(cli, tmp_path):
