@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from scipy import stats
 
 from blocks.files import locked
 from tests.release.surface import surface
@@ -46,6 +47,15 @@ def lost(then, now, values=True, key=""):
         yield f"{key}: {then!r} is now {now!r}"
 
 
+def widen_unchanged(comparison):
+    """The release wrongly gave unchanged tasks an interval of no width."""
+    for result in (comparison, *comparison["envs"].values()):
+        if result["interval"] == [0, 0]:
+            tasks = result["tasks"]
+            margin = min(1, stats.t.ppf(0.975, tasks - 1) * (2 / (tasks + 1) / tasks) ** 0.5)
+            result["interval"] = [pytest.approx(-margin), pytest.approx(margin)]
+
+
 def test_every_released_command_flag_key_and_import_is_still_there():
     now = surface()
     for kind, names in json.loads((HERE / "surface-1.json").read_text()).items():
@@ -81,6 +91,8 @@ def test_the_released_routes_and_entry_point_groups_still_work(rollflow, serve, 
 
 def test_every_reader_shows_what_the_release_showed(released, rollflow):
     for command, then in released["readers"].items():
+        if "comparison" in then:
+            widen_unchanged(then["comparison"])
         assert list(lost(then, rollflow(*command.split(), "--json").json)) == [], command
     for run in released["readers"]["runs list"]["runs"][:-1]:
         if run["command"] != "curate":
@@ -110,6 +122,7 @@ def test_released_work_is_not_paid_for_again(released, rollflow, endpoint):
     trained = run("train", "train", "train.toml")
     # `exact` reads replies by other rules than the release did, so its stored verdicts must not be served.
     assert trained.rerun & {"rollout", "score", "train"} == {"score"}
+    then["train"]["promotion"]["interval"][1] = 1.0  # The release printed a gain of up to 1.34, on rewards of 0 or 1.
     kept = ("promoted", "version", "baseline", "candidate", "interval")
     assert [trained.json["promotion"][key] for key in kept] == [then["train"]["promotion"][key] for key in kept]
     run("dry run", "train", "train.toml", "--dry-run")
