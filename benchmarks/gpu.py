@@ -166,7 +166,8 @@ def training(trial: Trial) -> None:
         f"({over_rows / limit:.0%} of {limit:.1f}x), {over_trl:.1f}x TRL; losses {[round(x, 4) for x in losses]}",
         max(losses) - min(losses) < (2e-3 if ON_GPU else 1e-5) * losses[0],
     )
-    tree.optim_step(1e-4)
+    # A narrow model needs a longer step, or the few tokens that change experts move its loss more than the step does.
+    tree.optim_step(1e-4 * 4096 / (trial.size.width or 4096))
     after = steps["tree"]()
     trial.say(f"an optimiser step takes the loss from {losses[0]:.4f} to {after:.4f}", after < losses[0])
 
