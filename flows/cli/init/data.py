@@ -96,8 +96,10 @@ def _tasks(path: Path, args: dict[str, str]) -> tuple[list[Task], list[str]]:
     except BadInput as error:
         if "prompt_field" not in str(error) and "answer_field" not in str(error):
             raise
-        # The reader's remedy is for run files.
-        cause = re.sub(r"\b(prompt|answer)_field\b", r"--\1", re.split(r"(?<=\.) Name ", str(error))[0])
+        # A remedy "in args" is for run files.
+        first, *others = re.split(r"(?<=\.) (?=[A-Z])", str(error))
+        cause = " ".join([first, *(sentence for sentence in others if " in args" not in sentence)])
+        cause = re.sub(r"\b(prompt|answer)_field\b", r"--\1", cause)
         raise BadInput(f"{cause} Name the columns with --prompt and --answer; a table needs a header row.") from None
 
 

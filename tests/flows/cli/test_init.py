@@ -103,6 +103,8 @@ def test_bad_input_writes_and_overwrites_nothing(cli):
     misspelt = cli("init", "p", "--data", "d.jsonl", "--prompt", "citty", status=2).err
     assert "--prompt names 'citty'" in misspelt and "Did you mean 'city'" in misspelt
     assert "args" not in cli("init", "p", "--data", write("d.csv", "city,size,tide\na,1,b\n"), status=2).err
+    checks = cli("init", "p", "--data", write("d.csv", "question,__expected\na,contains: b\n"), status=2).err
+    assert "Write the reference itself" in checks and "args" not in checks
     assert "does not exist" in cli("init", "p", "--data", "absent.csv", status=3).err
     assert "too few" in cli("init", "p", "--data", write("two.csv", "question,answer\na,b\nc,d\n"), status=2).err
     assert not Path("p").exists()

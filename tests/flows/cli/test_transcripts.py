@@ -142,5 +142,6 @@ def test_a_training_run_ends_with_replies_and_commands_that_work(cli, serve, tin
 
     run = cli("runs", "list", "--json").json["runs"][-1]
     assert (run["baseline"], run["score"], run["model"]) == (0, 1, str(tiny_model))
+    assert re.search(r"train +tiny +promoted", cli("runs", "list").out)
     failed = cli("transcripts", run["id"], "--failed", "--json").json["transcripts"]
     assert {(one["set"], one["reference"]) for one in failed} == {("gate incumbent", "ok")}
